@@ -1,0 +1,96 @@
+"""Checking and timing one contender, in a process of its own."""
+
+import ctypes
+import functools
+import statistics
+import time
+
+import numpy as np
+from contenders import address, on_host
+from jobs import DIRECTIONS, PAGE_POOL, PAGES
+
+import offload
+
+_POISON = 0x7B  # the source's bytes stay below 0x40, so that no float is a NaN
+
+
+def has_gpu():
+    return any(device.plugin == "nvptx" for device in offload.devices())
+
+
+class Bench:
+    """One buffer for each side and kind of memory, which every job's arrays are views of."""
+
+    def __init__(self, jobs, seconds):
+        self._nbytes = max(block.array_bytes for job in jobs for pair in job.pairs for block in pair)
+        self._seconds = seconds
+        self._data = np.resize(np.random.default_rng(0).integers(0, 0x40, 10_000_019, np.uint8), self._nbytes)
+        self._buffer = functools.cache(self._allocate)
+        if has_gpu():
+            cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+            cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+            cuda.cuCtxSetCurrent(context)
+            self._synchronise = cuda.cuCtxSynchronize
+
+    def _allocate(self, place, is_source):
+        options = {"pageable": {"device": -1}, "pinned": {"kind": "pinned"}, "gpu": {"device": 0}}[place]
+        buffer = offload.empty(self._nbytes, "u1", **options)
+        offload.copy(buffer, self._data)
+        return buffer
+
+    @staticmethod
+    def _array(buffer, block):
+        order = block.order or range(len(block.shape))
+        device = -1 if on_host(buffer) else 0
+        stored = offload.from_pointer(
+            address(buffer), [block.shape[axis] for axis in order], block.dtype, device=device
+        )
+        return stored.transpose(np.argsort(order).tolist())
+
+    def prepare(self, contender, job, direction):
+        """The call to time, once it has given the right result; None if the contender cannot do the job."""
+        dst_place, src_place = DIRECTIONS[direction]
+        dst_block, src_block = job.pairs[0]
+        dst, src = (
+            self._array(self._buffer(dst_place, False), dst_block),
+            self._array(self._buffer(src_place, True), src_block),
+        )
+        data = self._array(self._data, src_block)
+        wanted = [(to.index, data[from_.index]) for to, from_ in job.pairs]
+        if job.operation == "copy":
+            call = contender.rectangle(dst, src, dst_block, src_block)
+        elif job.operation == "batch":
+            call = contender.batch([(dst[to.index], src[from_.index]) for to, from_ in job.pairs])
+        elif job.operation == "pages":
+            rng, names = np.random.default_rng(1), ("dst_index", "src_index")
+            indices = [{name: rng.permutation(PAGE_POOL)[:PAGES] for name in names} for _ in range(64)]
+            call = contender.pages(dst, src, indices)
+            wanted = [(int(to), data[from_]) for to, from_ in zip(*indices[0].values(), strict=True)]
+        else:
+            value = np.frombuffer(b"\x21" * dst.itemsize, dst.dtype)[0]
+            call = contender.fill(dst[dst_block.index], value) if dst_place == src_place else None
+            wanted = [(dst_block.index, value)]
+        if call:
+            self._check(call, dst, wanted, f"{job.name}, {direction}")
+        return call
+
+    def _check(self, call, dst, wanted, label):
+        for index, _ in wanted:
+            offload.fill(dst[index], np.frombuffer(bytes([_POISON] * dst.itemsize), dst.dtype)[0])
+        call()
+        if has_gpu():
+            self._synchronise()
+        if not all((offload.to_host(dst[index]) == values).all() for index, values in wanted):
+            raise AssertionError(f"wrong result: {label}")
+
+    def time(self, call, direction):
+        """The median in microseconds, with a device synchronise unless both sides are on the host."""
+        synchronise = self._synchronise if "gpu" in direction else None
+        times, deadline = [], time.perf_counter() + self._seconds
+        while len(times) < 3 or (time.perf_counter() < deadline and len(times) < 2000):
+            start = time.perf_counter()
+            call()
+            if synchronise:
+                synchronise()
+            times.append(time.perf_counter() - start)
+        return 1e6 * statistics.median(times)

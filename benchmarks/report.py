@@ -1,0 +1,121 @@
+"""Tables of times and ratios, and the targets that they are held to."""
+
+from statistics import geometric_mean
+
+from contenders import CONTENDERS
+from jobs import CASES
+
+_MEAN_TARGETS = {
+    "pageable>gpu": 3.5,
+    "gpu>pageable": 3.5,
+    "pinned>gpu": 1.8,
+    "gpu>pinned": 1.6,
+    "gpu>gpu": 1.2,
+    "host>host": 2.0,
+}
+
+
+class Results:
+    def __init__(self, jobs, directions, times):
+        """`times[contender][job name][direction]` is in microseconds."""
+        self._jobs, self._directions, self._times = jobs, directions, times
+
+    def _time(self, contender, job, direction):
+        return self._times.get(contender, {}).get(job, {}).get(direction)
+
+    def _best_peer(self, job, direction):
+        peers = [
+            name for name in self._times if not CONTENDERS[name].is_ours and self._time(name, job, direction)
+        ]
+        return min(peers, key=lambda name: self._time(name, job, direction), default=None)
+
+    def _ratio(self, ours, job, direction, peer=None, peer_job=None):
+        """How many times faster we are than a peer, by default the best."""
+        peer = peer or self._best_peer(job, direction)
+        times = self._time(peer, peer_job or job, direction), self._time(ours, job, direction)
+        return times[0] / times[1] if all(times) else None
+
+    def _mean(self, ours, names, direction):
+        ratios = [ratio for name in names if (ratio := self._ratio(ours, name, direction))]
+        return geometric_mean(ratios) if ratios else None
+
+    def _cell(self, ours, job, direction):
+        time, ratio = self._time(ours, job, direction), self._ratio(ours, job, direction)
+        if not time:
+            return "-"
+        digits = 1 if time < 100 else 0
+        return f"{time:.{digits}f}" + (
+            f" {ratio:5.2f}x {self._best_peer(job, direction)[:2]}" if ratio else " " * 10
+        )
+
+    def print_table(self, ours):
+        names = [job.name for job in self._jobs]
+        rows = [[f"{ours}: us, ratio to the best peer", "MB", *self._directions]]
+        for job in self._jobs:
+            cells = [self._cell(ours, job.name, direction) for direction in self._directions]
+            if set(cells) != {"-"}:
+                rows.append([job.name, f"{job.nbytes / 1e6:.3g}", *cells])
+        means = (self._mean(ours, names, direction) for direction in self._directions)
+        rows.append(["geometric mean", "", *(f"{mean:.2f}x   " if mean else "-" for mean in means)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        print()
+        for name, *cells in rows:
+            print(
+                name.ljust(widths[0]),
+                *(cell.rjust(width + 1) for cell, width in zip(cells, widths[1:], strict=True)),
+            )
+
+    def _targets(self):
+        """(What, the measured figure or None, the least that will do.)"""
+        cases = [job.name for job in CASES]
+        plain = [job.name for job in CASES if job.pairs[0][1].order is None]
+        for direction in self._directions:
+
+            def ratio(job, peer=None, peer_job=None, direction=direction):
+                return self._ratio("offload", job, direction, peer, peer_job)
+
+            yield (
+                f"{direction}: mean of the cases",
+                self._mean("offload", cases, direction),
+                _MEAN_TARGETS[direction],
+            )
+            if "pageable" in direction:
+                yield (
+                    f"{direction}: mean of those that do not transpose",
+                    self._mean("offload", plain, direction),
+                    3,
+                )
+                for job in CASES[:3]:
+                    time = self._time("offload", job.name, direction)
+                    yield f"{direction}: {job.name}, GB/s", time and job.nbytes / time / 1e3, 40
+            worst = min((name for name in cases[:-1] if ratio(name)), key=ratio, default=None)
+            yield f"{direction}: worst case, {worst}", worst and ratio(worst), 0.9
+            yield f"{direction}: small, against the driver", ratio("small", "driver"), 1 / 1.3
+            if "gpu" in direction:
+                yield f"{direction}: small, against PyTorch", ratio("small", "torch"), 2
+            yield f"{direction}: small, against NumPy", ratio("small", "numpy"), 0.5
+            if direction == "gpu>gpu":
+                yield (
+                    "gpu>gpu: transpose, against a flat copy",
+                    ratio("transpose", "driver", "flat-64MiB"),
+                    0.8,
+                )
+                for size in (1, 3, 4, 8):
+                    yield (
+                        f"gpu>gpu: fill-{size}, against the driver's memset",
+                        ratio(f"fill-{size}", "driver"),
+                        1,
+                    )
+            elif "gpu" in direction:
+                for job, least in (("faces-66", 5), ("crops", 5), ("faces-258", 2)):
+                    yield f"{direction}: plan of {job}, against PyTorch", ratio(job, "torch"), least
+            if "pinned" in direction:
+                yield f"{direction}: pages, against a flat copy", ratio("pages", "driver", "flat-8MiB"), 0.8
+
+    def print_targets(self):
+        print()
+        for label, figure, least in self._targets():
+            if figure:
+                print(
+                    f"{'met   ' if figure >= least else 'MISSED'} {label}: {figure:.2f} (target {least:.2g})"
+                )

@@ -1,0 +1,57 @@
+"""Exact, fast copies of rectangular and strided blocks between host and GPU memory."""
+
+from . import plugin
+from .arrays.copying import Explanation, copy, explain, fill
+from .arrays.creation import empty, from_pointer, to_device, to_host
+from .arrays.device_array import DeviceArray
+from .arrays.indexed import copy_indexed
+from .arrays.plans import Plan, plan
+from .core.errors import OffloadError, OutOfMemoryError, last_error
+from .core.registry import Device, devices
+from .openmp.routines import (
+    omp_get_default_device,
+    omp_get_initial_device,
+    omp_get_num_devices,
+    omp_initial_device,
+    omp_invalid_device,
+    omp_set_default_device,
+    omp_target_alloc,
+    omp_target_free,
+    omp_target_is_accessible,
+    omp_target_memcpy,
+    omp_target_memcpy_rect,
+    omp_target_memset,
+)
+
+__all__ = [
+    "Device",
+    "DeviceArray",
+    "Explanation",
+    "OffloadError",
+    "OutOfMemoryError",
+    "Plan",
+    "copy",
+    "copy_indexed",
+    "devices",
+    "empty",
+    "explain",
+    "fill",
+    "from_pointer",
+    "last_error",
+    "omp_get_default_device",
+    "omp_get_initial_device",
+    "omp_get_num_devices",
+    "omp_initial_device",
+    "omp_invalid_device",
+    "omp_set_default_device",
+    "omp_target_alloc",
+    "omp_target_free",
+    "omp_target_is_accessible",
+    "omp_target_memcpy",
+    "omp_target_memcpy_rect",
+    "omp_target_memset",
+    "plan",
+    "plugin",
+    "to_device",
+    "to_host",
+]

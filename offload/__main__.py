@@ -1,0 +1,63 @@
+"""The command line: `python -m offload info` and `python -m offload demo`."""
+
+import argparse
+import sys
+import timeit
+
+import numpy as np
+
+import offload
+from offload.core import registry, settings
+
+
+def info() -> None:
+    """list the devices, and say why a plugin has none"""
+    for device in offload.devices():
+        capabilities = ", ".join(sorted(device.capabilities)) or "flat copies only"
+        print(f"device {device.number}: {device.name} ({device.plugin} plugin; {capabilities})")
+    print(f"host: device -1 or {offload.omp_get_initial_device()}, {settings.thread_count()} copy threads")
+    print(f"default device: {offload.omp_get_default_device()}")
+    if settings.offload_policy() == "disabled":
+        print("no devices: OMP_TARGET_OFFLOAD is disabled")
+    for plugin, reason in registry.absences().items():
+        print(f"no devices from the {plugin} plugin: {reason}")
+
+
+def demo() -> None:
+    """copy a block to the default device and back, check it, and time it"""
+    names = {device.number: device.name for device in offload.devices()}
+    print(
+        f"Copying the interior of a 258^3 float64 grid to {names.get(offload.omp_get_default_device(), 'the host')}."
+    )
+    print("The first run on a machine compiles for some seconds.", flush=True)
+    interior = np.s_[1:-1, 1:-1, 1:-1]
+    grid = np.random.default_rng(0).random((258, 258, 258))
+    there, back = offload.to_device(np.zeros_like(grid)), np.zeros_like(grid)
+    for label, dst, src in (
+        ("there", there[interior], grid[interior]),
+        ("back", back[interior], there[interior]),
+    ):
+        seconds = min(timeit.repeat(lambda dst=dst, src=src: offload.copy(dst, src), number=1, repeat=5))  # type: ignore[misc]
+        route = offload.explain(dst, src).route
+        print(
+            f"{label:>5}: {dst.nbytes / 1e6:.0f} MB in {seconds * 1e3:.1f} ms, {dst.nbytes / seconds / 1e9:.1f} GB/s ({route} route)"
+        )
+    expected = np.pad(grid[interior], 1)
+    if not (np.array_equal(back, expected) and np.array_equal(offload.to_host(there), expected)):
+        sys.exit("WRONG: the copy differs from NumPy's")
+    print("Checked: the block matches, and nothing around it changed.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m offload", description=offload.__doc__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for command in (info, demo):
+        commands.add_parser(command.__name__, help=command.__doc__).set_defaults(run=command)
+    try:
+        parser.parse_args().run()
+    except (offload.OffloadError, ValueError) as error:
+        sys.exit(f"offload: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""`copy`, `fill` and `explain`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..core.dispatch import execute, wait_for_stream
+from ..core.errors import last_exception
+from ..core.overlap import may_overlap
+from ..core.transfer import HOST, Transfer, byte_count
+from ..native import builtin, compiled, helper, local
+from ..native.cpython import PyBool_FromLong, PyEval_RestoreThread, PyEval_SaveThread
+from .dtypes import as_items
+from .operand import Described
+from .pairs import byte_pairs, checked_transfer
+from .plans import Plan
+from .readers import NotAnArrayError, describe
+from .views import View, is_empty, pair_views, read_view
+
+_BRIEF_BYTES = 4096  # taking the GIL back from a busy thread would cost far more than such a host copy
+
+
+@helper
+def execute_after_streams(transfer: Transfer, dst: View, src: View) -> bool:
+    """Called with the GIL, which it lets go of meanwhile."""
+    if is_empty(transfer):
+        return True
+    if dst.device == HOST and src.device == HOST and byte_count(transfer) <= _BRIEF_BYTES:
+        return execute(transfer)
+    thread = PyEval_SaveThread()
+    copied = (
+        wait_for_stream(dst.device, dst.stream)
+        and wait_for_stream(src.device, src.stream)
+        and execute(transfer)
+    )
+    PyEval_RestoreThread(thread)
+    return copied
+
+
+@compiled
+def _copy_entry(_: int, arguments: list[int], count: int) -> int:
+    transfer, dst, src = local(Transfer), local(View), local(View)
+    read_view(dst, arguments[0])
+    read_view(src, arguments[1])
+    return PyBool_FromLong(pair_views(transfer, dst, src) and execute_after_streams(transfer, dst, src))
+
+
+def copy_bytes(operation: str, dst: Described, src: Described) -> None:
+    """Copy whole items, whatever their types."""
+    if not builtin(_copy_entry)(dst, src):
+        raise last_exception(operation)
+
+
+def _copy_checked(operation: str, dst: Described, src: Described) -> None:
+    pairs = byte_pairs(operation, dst, src)
+    if len(pairs) == 1:
+        copy_bytes(operation, *pairs[0])
+    else:
+        Plan([(dst, src)], operation=operation)()
+
+
+def copy(dst: Any, src: Any) -> None:
+    """`dst[...] = src`, for any two views in any memory. Returns when `dst` is complete.
+
+    The rule is `numpy.copyto` without casting: `src` broadcasts, overlap behaves as if `src` were read
+    first, and no byte outside `dst` is written. The copy follows the work already queued on each
+    operand's current stream.
+
+    Raises TypeError or ValueError, having written nothing, for bad arguments, and OffloadError if a
+    device fails.
+    """
+    dst, src = describe(dst), describe(src)
+    dtype = dst.dtype
+    if dtype is not src.dtype or dtype.hasobject or dtype.names is not None:
+        _copy_checked("copy", dst, src)
+    elif not builtin(_copy_entry)(dst, src):  # `copy_bytes`, without the cost of calling it
+        raise last_exception("copy")
+
+
+def fill(dst: Any, value: Any) -> None:
+    """Set every item of `dst` to `value`, which is one item or broadcasts, as an RGB colour does.
+
+    A value that the dtype cannot hold, such as 1.5 or 300 for uint8, is an error. Floats are rounded.
+    """
+    dst = describe(dst)
+    _copy_checked("fill", dst, _fill_source(value, dst))
+
+
+def _fill_source(value: Any, dst: Described) -> Described:
+    if not isinstance(value, int | float | bytes | tuple | list | np.generic):
+        try:
+            array = describe(value)
+        except NotAnArrayError:
+            pass
+        else:
+            if not isinstance(array, np.ndarray):  # another library's array is copied, never converted
+                return array
+    return describe(as_items(value, dst.dtype))
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A copy in normal form: `shape` repeats, outermost first, of a row of `row_bytes`. Strides are in bytes."""
+
+    route: str
+    reason: str
+    row_bytes: int
+    shape: tuple[int, ...]
+    dst_strides: tuple[int, ...]
+    src_strides: tuple[int, ...]
+
+    def __str__(self) -> str:
+        block = " x ".join(map(str, (*self.shape, self.row_bytes))) + " bytes"
+        strides = f", dst strides {self.dst_strides}, src strides {self.src_strides}" if self.shape else ""
+        return f"{block}{strides}\nroute {self.route}: {self.reason}"
+
+
+def explain(dst: Any, src: Any) -> Explanation:
+    """How `copy(dst, src)` would go. It raises the same errors, but copies nothing. The wording may change."""
+    transfer = checked_transfer("explain", *byte_pairs("explain", describe(dst), describe(src))[0])
+    if is_empty(transfer):
+        return Explanation("none", "the block is empty", 0, (), (), ())
+    reason = transfer.reason.decode()
+    if may_overlap(transfer, transfer.dst, transfer, transfer.src):
+        reason += "; the source overlaps the destination, so it is read into a temporary first"
+    outer = slice(transfer.rank - 1, 0, -1)
+    axes = (tuple(values[outer]) for values in (transfer.extent, transfer.dst.stride, transfer.src.stride))
+    return Explanation(transfer.route.decode(), reason, transfer.extent[0], *axes)

@@ -1,0 +1,141 @@
+"""New arrays, and arrays over memory that already exists."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ..core import registry
+from ..core.checks import check
+from ..core.errors import OutOfMemoryError, last_exception
+from ..core.registry import Target
+from ..core.transfer import HOST
+from .copying import copy_bytes
+from .device_array import DeviceArray, allocate_operand
+from .dtypes import ForeignType, ItemType, refuse_objects
+from .operand import Described, Operand, as_ndarray, checked_layout, is_dense
+from .pairs import checked_transfer
+from .readers import describe
+
+_KINDS = {"device": "device", "managed": "managed", "unified": "managed", "pinned": "pinned"}
+
+
+def _item_type(operation: str, dtype: npt.DTypeLike | ForeignType) -> ItemType:
+    item_type = dtype if isinstance(dtype, ForeignType) else np.dtype(dtype)
+    refuse_objects(operation, item_type)
+    if isinstance(item_type, np.dtype) and item_type.shape:
+        raise TypeError(f"{operation}: move the shape in dtype {item_type} to the array's shape")
+    return item_type
+
+
+def _numpy_type(operation: str, dtype: ItemType) -> np.dtype[Any]:
+    if isinstance(dtype, ForeignType):
+        bits = 8 * dtype.itemsize
+        raise TypeError(
+            f"{operation}: NumPy has no {dtype}; view the array as integers first, "
+            f"with `t.view(torch.int{bits})` or `d.view('uint{bits}')`"
+        )
+    return dtype
+
+
+def _new(
+    operation: str, target: Target, shape: Any, dtype: ItemType, order: str, kind: str = "device"
+) -> Any:
+    try:
+        if target.number == HOST:
+            return np.empty(
+                checked_layout(shape, None, dtype.itemsize)[0], _numpy_type(operation, dtype), order
+            )  # type: ignore[call-overload]
+        operand = allocate_operand(target, shape, dtype, order, kind)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{operation}: {error}") from None
+    return as_ndarray(operand, _numpy_type(operation, dtype)) if kind == "pinned" else DeviceArray(operand)
+
+
+def empty(
+    shape: int | Iterable[int],
+    dtype: npt.DTypeLike | ForeignType,
+    *,
+    device: int | None = None,
+    kind: str = "device",
+    order: str = "C",
+) -> Any:
+    """An uninitialised array: NumPy's on the host and for `kind="pinned"`, else a DeviceArray.
+
+    `kind` is "device", "managed" (or "unified") or "pinned". Without a GPU, pinned is ordinary memory.
+    """
+    if kind not in _KINDS:
+        raise ValueError(f"empty: kind is {kind!r}; use one of {', '.join(_KINDS)}")
+    if order not in ("C", "F"):
+        raise ValueError(f"empty: order is {order!r}; use 'C' or 'F'")
+    target = registry.target(device)
+    if kind == "pinned":
+        candidates = (each for each in (target, *registry.targets()) if "pinned" in each.plugin.capabilities)
+        target = next(candidates, registry.host())
+    return _new("empty", target, shape, _item_type("empty", dtype), order, _KINDS[kind])
+
+
+def _duplicate(operation: str, array: Described, target: Target) -> Any:
+    refuse_objects(operation, array.dtype)
+    order = "F" if is_dense(array, "F") and not is_dense(array, "C") else "C"
+    duplicate = _new(operation, target, array.shape, array.dtype, order)
+    copy_bytes(operation, describe(duplicate), array)
+    return duplicate
+
+
+def to_device(a: Any, *, device: int | None = None) -> Any:
+    """A new copy of `a` on a device: Fortran-ordered if `a` is, else C-ordered. On the host it is NumPy's."""
+    return _duplicate("to_device", describe(a), registry.target(device))
+
+
+def to_host(a: Any) -> np.ndarray[Any, Any]:
+    """A new NumPy copy of `a`: Fortran-ordered if `a` is, else C-ordered."""
+    result: np.ndarray[Any, Any] = _duplicate("to_host", describe(a), registry.host())
+    return result
+
+
+def from_pointer(
+    ptr: int,
+    shape: int | Iterable[int],
+    dtype: npt.DTypeLike | ForeignType,
+    *,
+    strides: Iterable[int] | None = None,
+    device: int | None = None,
+    owner: object = None,
+) -> Any:
+    """An array over memory that the caller manages: NumPy's on the host, else a DeviceArray.
+
+    `strides` are in bytes. The array keeps `owner` alive. Raises ValueError if the device does not own
+    all of the memory.
+    """
+    target, item_type, address = (
+        registry.target(device),
+        _item_type("from_pointer", dtype),
+        operator.index(ptr),
+    )
+    layout = checked_layout(shape, strides, item_type.itemsize)
+    if not 0 <= address < 2**62 or (address == 0 and 0 not in layout[0]):
+        raise ValueError(f"from_pointer: {address:#x} is not a valid address")
+    operand = Operand(address, *layout, item_type.itemsize, target.number, 0, True, item_type, owner)
+    _require_ownership(operand)
+    if target.number != HOST:
+        return DeviceArray(operand)
+    numpy_type = _numpy_type("from_pointer", item_type)
+    return as_ndarray(operand, numpy_type) if address else np.empty(layout[0], numpy_type)
+
+
+def _require_ownership(operand: Operand) -> None:
+    """Check a copy of its whole span onto itself, since the view may overlap itself."""
+    if 0 in operand.shape or operand.itemsize == 0:
+        return
+    reaches = [(length - 1) * stride for length, stride in zip(operand.shape, operand.strides, strict=True)]
+    first = operand.address + sum(reach for reach in reaches if reach < 0)
+    span = operand._replace(
+        address=first, shape=(), strides=(), itemsize=operand.itemsize + sum(map(abs, reaches))
+    )
+    transfer = checked_transfer("from_pointer", span, span)
+    transfer.dst.is_raw = True
+    if not check(transfer):
+        raise last_exception("from_pointer")

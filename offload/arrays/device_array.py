@@ -1,0 +1,199 @@
+"""A strided view of device memory."""
+
+import math
+import operator
+from typing import Any, NoReturn
+
+import numpy as np
+import numpy.typing as npt
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ..core import registry
+from ..core.allocation import Allocation
+from ..core.contract import DLPACK_CPU, DLPACK_CUDA
+from ..core.registry import Target
+from ..core.transfer import HOST, MAX_RANK
+from . import dlpack
+from .copying import copy, copy_bytes, fill
+from .dtypes import ItemType, refuse_objects
+from .operand import Operand, array_interface, as_ndarray, checked_layout, is_dense
+
+
+def allocate_operand(
+    target: Target, shape: Any, dtype: ItemType, order: str, kind: str = "device"
+) -> Operand:
+    shape, strides = checked_layout(shape, None, dtype.itemsize, order)
+    memory = Allocation(target, math.prod(shape) * dtype.itemsize, kind)
+    device = HOST if kind == "pinned" else target.number
+    return Operand(memory.address, shape, strides, dtype.itemsize, device, 0, True, dtype, memory)
+
+
+def _select(whole: Operand, key: Any) -> Operand:
+    """NumPy's basic indexing."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [position for position, each in enumerate(keys) if each is Ellipsis] or [len(keys)]
+    unnamed = len(whole.shape) - sum(each is not None and each is not Ellipsis for each in keys)
+    if unnamed < 0 or len(ellipses) > 1:
+        raise IndexError(f"too many indices or ellipses for an array of shape {whole.shape}")
+    keys[ellipses[0] : ellipses[0] + 1] = [slice(None)] * unnamed
+
+    address, shape, strides = whole.address, [], []
+    axes = zip(whole.shape, whole.strides, strict=True)
+    for each in keys:
+        length, stride = (1, 0) if each is None else next(axes)
+        if each is None or isinstance(each, slice):
+            steps = range(length)[each or slice(None)]
+            address += steps.start * stride if steps else 0
+            shape.append(len(steps))
+            strides.append(stride * steps.step if len(steps) > 1 else stride)
+        elif isinstance(each, int | np.integer) and not isinstance(each, bool):
+            if not -length <= each < length:
+                raise IndexError(f"index {each} is out of bounds for an axis of length {length}")
+            address += int(each) % length * stride
+        else:
+            raise TypeError(
+                f"a DeviceArray takes integers, slices, ... and None, not {each!r}; see `copy_indexed`"
+            )
+    if len(shape) > MAX_RANK:
+        raise IndexError(f"an array has at most {MAX_RANK} axes")
+    return Operand(address, tuple(shape), tuple(strides), *whole[3:])
+
+
+class DeviceArray:
+    """An array on a device, from `empty`, `to_device` or `from_pointer`. It does no arithmetic.
+
+    Views, exports and plans share ownership of the storage.
+    """
+
+    __slots__ = ("__weakref__", "_operand")
+
+    def __init__(self, operand: Operand) -> None:
+        self._operand = operand
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._operand.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes."""
+        return self._operand.strides
+
+    @property
+    def dtype(self) -> ItemType:
+        return self._operand.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self._operand.itemsize
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def ptr(self) -> int:
+        """The address of the first item."""
+        return self._operand.address
+
+    @property
+    def device(self) -> int:
+        """The OpenMP device number."""
+        return self._operand.device
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d DeviceArray has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a DeviceArray cannot be pickled or copied this way; use `to_host` or `to_device`")
+
+    def __getitem__(self, key: Any) -> "DeviceArray":
+        return DeviceArray(_select(self._operand, key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        is_plain_value = isinstance(value, int | float | complex | str | bytes | tuple | list | np.generic)
+        (fill if is_plain_value else copy)(self[key], value)
+
+    def transpose(self, *axes: Any) -> "DeviceArray":
+        given = axes[0] if len(axes) == 1 else axes or None
+        order = range(self.ndim)[::-1] if given is None else normalize_axis_tuple(given, self.ndim)
+        if len(order) != self.ndim:
+            raise ValueError(f"transpose: axes {given} do not match shape {self.shape}")
+        shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
+        return DeviceArray(self._operand._replace(shape=shape, strides=strides))
+
+    @property
+    def T(self) -> "DeviceArray":
+        return self.transpose()
+
+    def view(self, dtype: npt.DTypeLike) -> "DeviceArray":
+        """The same bytes as another dtype of the same size."""
+        dtype = np.dtype(dtype)
+        refuse_objects("view", dtype)
+        if dtype.itemsize != self.itemsize or dtype.shape:
+            raise ValueError(f"view: dtype {dtype} is not one item of {self.itemsize} bytes")
+        return DeviceArray(self._operand._replace(dtype=dtype))
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if registry.target(self.device).plugin.dlpack_device_type != DLPACK_CPU or not isinstance(
+            self.dtype, np.dtype
+        ):
+            raise TypeError(f"NumPy cannot read {self!r}; copy it with `offload.to_host`")
+        return np.asarray(as_ndarray(self._operand, self.dtype), dtype, copy=copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        dtype = self.dtype
+        if registry.target(self.device).plugin.dlpack_device_type != DLPACK_CUDA:
+            raise AttributeError(f"device {self.device} is not a GPU")
+        if not isinstance(dtype, np.dtype) or dtype.isbuiltin == 2:  # 2: registered by another package
+            raise AttributeError(f"the CUDA array interface cannot name {dtype}; use DLPack")
+        interface = array_interface(self._operand) | {
+            "typestr": dtype.str,
+            "descr": dtype.descr,
+            "stream": None,
+        }
+        if is_dense(self._operand, "C"):
+            interface["strides"] = None
+        if self.size == 0:
+            interface["data"] = (0, False)
+        return interface
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        target = registry.target(self.device)
+        if target.plugin.dlpack_device_type is None:
+            raise BufferError(f"DLPack has no name for the memory of the {target.plugin.name} plugin")
+        device_type = target.plugin.dlpack_device_type
+        return device_type, 0 if device_type == DLPACK_CPU else target.ordinal
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """`stream` has nothing to wait for, because our copies are complete when they return."""
+        operand, device = self._operand, self.__dlpack_device__()
+        wanted = device if dl_device is None else (operator.index(dl_device[0]), dl_device[1])
+        if wanted != device and (copy is False or wanted != (DLPACK_CPU, 0)):
+            raise BufferError(f"the array is on DLPack device {device}, not {wanted}")
+        if copy or wanted != device:
+            target = registry.target(self.device if wanted == device else HOST)
+            operand = allocate_operand(target, self.shape, self.dtype, "C")
+            copy_bytes("__dlpack__", operand, self._operand)
+        return dlpack.export(operand, wanted, max_version)

@@ -1,0 +1,118 @@
+"""DLPack capsules, in and out."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from ..core import registry
+from ..core.contract import DLPACK_CPU, DLPACK_CUDA
+from ..core.transfer import HOST
+from .dtypes import ItemType, named_type
+from .operand import Operand, as_ndarray, checked_layout
+
+_CUDA_HOST, _CUDA_MANAGED = 3, 13
+_LEGACY_DEFAULT_STREAM = 1
+_READ_ONLY, _IS_COPY = 1, 2
+
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_NAMES = {
+    (code, bits): f"{family}{bits}"
+    for code, family in {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}.items()
+    for bits in (8, 16, 32, 64, 128)
+} | {(6, 8): "bool"} | {(code, 8): f"float8_{name}" for code, name in enumerate(_FLOAT8, start=7)}  # fmt: skip
+_CODES = {name: code for (code, _), name in _NAMES.items()}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),  # in items; NULL means C order
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _open(capsule: object) -> tuple[_Tensor, bool]:
+    """The capsule's tensor, and whether writing to it would change the array that it came from."""
+    name = _capsule_name(capsule)
+    if name == b"dltensor":  # before version 1 it cannot say, and NumPy too then assumes read-only
+        return _Tensor.from_address(_capsule_pointer(capsule, name)), False
+    versioned = _VersionedTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+    if versioned.major != 1:
+        raise TypeError(f"DLPack version {versioned.major} is not supported")
+    return versioned.tensor, not versioned.flags & (_READ_ONLY | _IS_COPY)
+
+
+def read(array: Any) -> Operand:
+    """The capsule stays unconsumed, so that its own destructor releases the array."""
+    device_type, device_id = array.__dlpack_device__()
+    if device_type in (DLPACK_CPU, _CUDA_HOST):
+        device, stream = HOST, None
+    elif device_type in (DLPACK_CUDA, _CUDA_MANAGED):
+        # The producer makes this stream wait for its work, and every copy is ordered after it.
+        device, stream = registry.gpu_number(device_id), _LEGACY_DEFAULT_STREAM
+    else:
+        raise TypeError(
+            f"the array is on DLPack device type {int(device_type)}; only CPU and CUDA are supported"
+        )
+    try:
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # a producer from before version 1
+        capsule = array.__dlpack__(stream=stream)
+
+    tensor, is_writable = _open(capsule)
+    if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _NAMES:
+        raise TypeError(
+            f"DLPack type code {tensor.code} with {tensor.lanes} x {tensor.bits} bits is not supported"
+        )
+    itemsize = tensor.bits // 8
+    strides = [step * itemsize for step in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    layout = checked_layout(tensor.shape[: tensor.ndim], strides, itemsize)
+    dtype = named_type(_NAMES[tensor.code, tensor.bits], itemsize)
+    return Operand(
+        tensor.data + tensor.byte_offset, *layout, itemsize, device, 0, is_writable, dtype, capsule
+    )
+
+
+def _code_of(dtype: ItemType) -> int:
+    if str(dtype) not in _CODES or dtype.itemsize > 16 or str(dtype) == "float128":
+        raise BufferError(f"DLPack cannot describe dtype {dtype}")
+    return _CODES[str(dtype)]
+
+
+def export(operand: Operand, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
+    """NumPy makes the capsule, and we correct its device and type.
+
+    That way the deleter is C code, which is safe on any thread and while the interpreter shuts down.
+    """
+    code = _code_of(operand.dtype)
+    stand_in = as_ndarray(operand, np.dtype("c16" if operand.itemsize == 16 else f"u{operand.itemsize}"))
+    capsule = stand_in.__dlpack__(max_version=max_version)
+    tensor, _ = _open(capsule)
+    tensor.device_type, tensor.device_id = device
+    tensor.code = code
+    return capsule

@@ -1,0 +1,122 @@
+"""Item types: which may be copied into which, and how a fill value becomes an item."""
+
+import functools
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_NUMPY_NAMES = frozenset(np.dtype(code).name for code in "?bhilBHILefdFD")
+
+
+@dataclass(frozen=True)
+class ForeignType:
+    """An item type that NumPy lacks, such as bfloat16. It has the few attributes of a dtype that we read."""
+
+    name: str
+    itemsize: int
+    hasobject = False
+    names = None
+
+    def __str__(self) -> str:
+        return self.name
+
+
+ItemType = np.dtype[Any] | ForeignType
+
+
+def named_type(name: str, itemsize: int) -> ItemType:
+    return np.dtype(name) if name in _NUMPY_NAMES else ForeignType(name, itemsize)
+
+
+def refuse_objects(operation: str, dtype: ItemType) -> None:
+    if dtype.hasobject:
+        raise TypeError(f"{operation}: dtype {dtype} holds references, which cannot be copied as bytes")
+
+
+def require_same_type(operation: str, dst: ItemType, src: ItemType) -> None:
+    refuse_objects(operation, dst)
+    refuse_objects(operation, src)
+    # ml_dtypes gives NumPy types with the names that PyTorch and DLPack use.
+    is_foreign = isinstance(dst, ForeignType) or isinstance(src, ForeignType)
+    if not (str(dst) == str(src) if is_foreign else dst == src):
+        raise TypeError(
+            f"{operation}: dst has dtype {dst} but src has {src}; convert one first, since copies never cast"
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def field_runs(dtype: ItemType) -> tuple[tuple[int, int], ...]:
+    """The (offset, size) runs of an item that its fields cover.
+
+    The gaps are not ours to write: in `records[["x", "z"]]` they hold the field "y".
+    """
+    if isinstance(dtype, ForeignType) or dtype.base.fields is None:
+        return ((0, dtype.itemsize),)
+    record = dtype.base  # a field may be an array of records
+    pieces = sorted(
+        (start + field[1] + offset, size)
+        for start in range(0, dtype.itemsize, record.itemsize or 1)
+        for field in (record.fields or {}).values()
+        for offset, size in field_runs(field[0])
+    )
+    runs: list[tuple[int, int]] = []
+    for offset, size in pieces:
+        if runs and offset <= sum(runs[-1]):
+            runs[-1] = (runs[-1][0], max(runs[-1][1], offset + size - runs[-1][0]))
+        else:
+            runs.append((offset, size))
+    return tuple(runs)
+
+
+def as_items(value: Any, dtype: ItemType) -> Any:
+    """`value` as a host array of `dtype`. Rounding to a float is allowed; any other change of value is not."""
+    refuse_objects("fill", dtype)
+    if isinstance(dtype, ForeignType):
+        return _as_foreign_items(value, dtype)
+    try:
+        with np.errstate(over="raise", invalid="raise"):
+            items = _convert(value, dtype)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"fill: {value!r} does not fit dtype {dtype} ({error})") from None
+    return items
+
+
+def _convert(value: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype.names is not None and not (isinstance(value, np.ndarray | np.void) and value.dtype == dtype):
+        # Field by field, so that each gets the checks below.
+        with warnings.catch_warnings(action="ignore"):
+            loose = np.array(value, [(name, object, dtype[name].shape) for name in dtype.names])
+        items = np.zeros(loose.shape, dtype)
+        for name in dtype.names:
+            items[name] = _convert(loose[name].tolist(), dtype[name].base)
+        return items
+    given = np.asarray(value)
+    if dtype.kind in "biufc" and (given.dtype.kind in "SUMm" or value is None):
+        raise TypeError("it is not a number")
+    if given.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError("it is complex")
+    items = np.asarray(value, dtype)
+    if dtype.kind in "biu" or (dtype.kind in "SUMm" and given.dtype.kind == dtype.kind):
+        is_missing = np.isnat(given) if dtype.kind in "Mm" else False
+        if not ((items == given) | is_missing).all():
+            raise ValueError(f"it would become {items}")
+    elif (
+        dtype.kind in "SUV" and given.dtype.kind in "SU" and np.strings.str_len(given).max() > dtype.itemsize
+    ):
+        raise ValueError("it is too long")
+    return items
+
+
+def _as_foreign_items(value: Any, dtype: ForeignType) -> Any:
+    """Only the library that brought the type knows how to round to it."""
+    if known := getattr(sys.modules.get("ml_dtypes"), dtype.name, None):
+        return as_items(value, np.dtype(known))
+    if known := getattr(sys.modules.get("torch"), dtype.name, None):
+        return sys.modules["torch"].tensor(value, dtype=known, device="cpu")
+    raise TypeError(
+        f"fill: cannot convert {value!r} to {dtype}; import ml_dtypes, or pass an array of that type"
+    )

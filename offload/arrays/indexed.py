@@ -1,0 +1,110 @@
+"""`copy_indexed`: scattered pages along one axis, as a single paged Transfer."""
+
+from errno import EINVAL, ENOMEM
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ..core.errors import fail, last_exception
+from ..core.transfer import Side, Transfer, add_axis
+from ..native import Text, at, builtin, compiled, helper, libc, local, words
+from ..native.cpython import PyArrayObject, PyBool_FromLong, PyLong_AsLongLong
+from .copying import execute_after_streams
+from .pairs import byte_pairs
+from .readers import describe
+from .views import View, pair_views, read_view
+
+_NO_INDEX = np.empty(0, np.int64)
+
+
+@helper
+def _adopt_index(side: Side, index: PyArrayObject, length: int, name: Text) -> bool:
+    """Make negative positions count from the end, and refuse those out of range."""
+    positions, count = words(index.data), words(index.dimensions)[0]
+    for number in range(count):
+        if not -length <= positions[number] < length:
+            return fail(
+                EINVAL, "%s[%ld] is %ld, but the axis has length %ld", name, number, positions[number], length
+            )
+        if positions[number] < 0:
+            positions[number] += length
+    side.index = index.data if count else 0
+    return True
+
+
+@helper
+def _has_no_repeat(positions: list[int], count: int, length: int) -> bool:
+    bitmap = libc.calloc(length // 64 + 1, 8)
+    if not bitmap:
+        return fail(ENOMEM, "cannot allocate host memory to check dst_index")
+    seen, checked = words(bitmap), 0
+    while checked < count and not seen[positions[checked] // 64] & (1 << positions[checked] % 64):
+        seen[positions[checked] // 64] |= 1 << positions[checked] % 64
+        checked += 1
+    libc.free(bitmap)
+    return checked == count or fail(EINVAL, "dst_index names position %ld twice", positions[checked])
+
+
+@compiled
+def _entry(_: int, arguments: list[int], argument_count: int) -> int:
+    """The arguments are dst, src, dst_index, src_index, axis and the number of pages."""
+    transfer, dst, src = local(Transfer), local(View), local(View)
+    read_view(dst, arguments[0])
+    read_view(src, arguments[1])
+    dst_index, src_index = at(PyArrayObject, arguments[2]), at(PyArrayObject, arguments[3])
+    axis, pages = PyLong_AsLongLong(arguments[4]), PyLong_AsLongLong(arguments[5])
+    dst_length, src_length = dst.shape[axis], src.shape[axis]
+
+    is_valid = pair_views(transfer, dst, dst)  # that no two pages of dst overlap
+    dst.shape[axis], src.shape[axis] = min(pages, 1), min(pages, 1)
+    is_valid = (
+        is_valid
+        and pair_views(transfer, dst, src)
+        and _adopt_index(transfer.dst, dst_index, dst_length, "dst_index")
+        and _adopt_index(transfer.src, src_index, src_length, "src_index")
+        and (transfer.dst.index == 0 or _has_no_repeat(words(dst_index.data), pages, dst_length))
+    )
+    if is_valid:
+        add_axis(transfer, pages, dst.strides[axis], src.strides[axis] if src_length > 1 else 0)
+    return PyBool_FromLong(is_valid and execute_after_streams(transfer, dst, src))
+
+
+def _positions(name: str, index: Any) -> np.ndarray[Any, Any]:
+    """A private copy, so that no other thread can change it between the check and the copy."""
+    try:
+        given = np.asarray(index)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"copy_indexed: {name} must be in host memory ({error})") from None
+    if given.ndim != 1 or (given.dtype.kind not in "iu" and given.size):
+        raise TypeError(
+            f"copy_indexed: {name} must be a sequence of integers, not {given.ndim}-D {given.dtype}"
+        )
+    if given.dtype.kind == "u" and given.itemsize == 8:
+        given = np.minimum(given, 2**63 - 1)  # still out of range, where a cast would wrap to negative
+    return given.astype(np.int64)
+
+
+def copy_indexed(dst: Any, src: Any, *, dst_index: Any = None, src_index: Any = None, axis: int = 0) -> None:
+    """`dst[dst_index] = src[src_index]` along `axis`, in place and with no temporary.
+
+    An index is a sequence of integers on the host, and None takes the whole axis. A position out of
+    range, or repeated in `dst_index`, is a ValueError. All else is as in `copy`.
+    """
+    dst, src = describe(dst), describe(src)
+    if len(dst.shape) != len(src.shape):
+        raise ValueError(
+            f"copy_indexed: dst has shape {dst.shape} and src {src.shape}; they need equally many axes"
+        )
+    axis = normalize_axis_index(axis, len(dst.shape), "copy_indexed")
+    dst_positions = _NO_INDEX if dst_index is None else _positions("dst_index", dst_index)
+    src_positions = _NO_INDEX if src_index is None else _positions("src_index", src_index)
+    pages = dst.shape[axis] if dst_index is None else len(dst_positions)
+    src_pages = src.shape[axis] if src_index is None else len(src_positions)
+    if src_pages not in (pages, 1):
+        raise ValueError(f"copy_indexed: {src_pages} positions of src cannot fill {pages} of dst")
+    if src_index is not None and src_pages < pages:
+        src_positions = src_positions.repeat(pages)
+    for run in byte_pairs("copy_indexed", dst, src):
+        if not builtin(_entry)(*run, dst_positions, src_positions, axis, pages):
+            raise last_exception("copy_indexed")

@@ -1,0 +1,87 @@
+"""What we know of an array, whichever library it comes from."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.transfer import HOST, MAX_RANK
+from .dtypes import ItemType
+
+
+class Operand(NamedTuple):
+    """Compiled code reads the fields up to `is_writable` by position; they must be integers of 64 bits."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    itemsize: int
+    device: int
+    stream: int  # with work that a copy must wait for; 0 is the device's default
+    is_writable: bool
+    dtype: ItemType
+    owner: object  # keeps the memory alive
+
+
+# Compiled code reads a NumPy array's own C struct, which is quicker than building an Operand.
+Described = Operand | np.ndarray[Any, Any]
+
+
+def as_operand(array: Described) -> Operand:
+    if isinstance(array, Operand):
+        return array
+    address, is_writable = array.ctypes.data, array.flags.writeable
+    return Operand(
+        address, array.shape, array.strides, array.itemsize, HOST, 0, is_writable, array.dtype, array
+    )
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int, order: str = "C") -> tuple[int, ...]:
+    strides = []
+    for length in reversed(shape) if order == "C" else shape:
+        strides.append(itemsize)
+        itemsize *= max(length, 1)
+    return tuple(reversed(strides) if order == "C" else strides)
+
+
+def is_dense(array: Described, order: str) -> bool:
+    wanted = dense_strides(array.shape, array.itemsize, order)
+    axes = zip(array.shape, array.strides, wanted, strict=True)
+    return 0 in array.shape or all(length == 1 or stride == dense for length, stride, dense in axes)
+
+
+def checked_layout(
+    shape: int | Iterable[int], strides: Iterable[int] | None, itemsize: int, order: str = "C"
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides that a caller gave, as tuples whose every product fits compiled code's integers."""
+    lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))  # type: ignore[list-item]
+    if len(lengths) > MAX_RANK or min(lengths, default=0) < 0:
+        raise ValueError(f"shape {lengths} must have at most {MAX_RANK} lengths, none negative")
+    steps = (
+        dense_strides(lengths, itemsize, order) if strides is None else tuple(map(operator.index, strides))
+    )
+    if len(steps) != len(lengths):
+        raise ValueError(f"strides {steps} do not match shape {lengths}")
+    reach = sum(max(length, 1) * abs(step) for length, step in zip(lengths, steps, strict=True))
+    if max(reach, math.prod(filter(None, lengths)) * max(itemsize, 1)) >= 2**62:
+        raise ValueError(f"shape {lengths} with strides {steps} is too large for any memory")
+    return lengths, steps
+
+
+class _Interface:
+    def __init__(self, operand: Operand, typestr: str) -> None:
+        self.owner = operand.owner
+        self.__array_interface__ = array_interface(operand) | {"typestr": typestr, "descr": [("", typestr)]}
+
+
+def array_interface(operand: Operand) -> dict[str, Any]:
+    """The keys that NumPy's and CUDA's array interfaces share, but for the item type."""
+    data = (operand.address, not operand.is_writable)
+    return {"version": 3, "shape": operand.shape, "strides": operand.strides, "data": data}
+
+
+def as_ndarray(operand: Operand, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """A NumPy view that keeps the owner alive. Reading it crashes unless the memory is the host's."""
+    return np.asarray(_Interface(operand, f"|V{dtype.itemsize}")).view(dtype)

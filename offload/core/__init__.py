@@ -1,0 +1,1 @@
+"""The dispatcher: one `Transfer` in, checked, normalised and handed to a plugin."""

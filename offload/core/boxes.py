@@ -1,0 +1,105 @@
+"""Cutting a Transfer into smaller ones: boxes that tile it, and the two legs of a trip through a buffer."""
+
+from ..native import Struct, compiled, helper, inline
+from .transfer import (
+    WIDE_ROW,
+    PerAxis,
+    Side,
+    Transfer,
+    clone_into,
+    cross_axis,
+    normalise,
+    opposite,
+    place,
+)
+
+
+@inline
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+class Split(Struct):
+    count: int
+    box_extent: PerAxis
+
+
+@compiled
+def plan_split(split: Split, transfer: Transfer, lead: Side, limit: int) -> None:
+    """Tile a Transfer, normalised for `lead`, with boxes that touch at most `limit` bytes of that side.
+
+    Boxes grow from the innermost axis, so that they are as contiguous as can be. A transposing copy
+    first reserves enough of its cross axis to give the other side long runs too.
+    """
+    cross = cross_axis(transfer, opposite(transfer, lead))
+    reserved = max(min(transfer.extent[cross], WIDE_ROW // transfer.extent[0], limit // WIDE_ROW), 1)
+    room = limit // reserved if cross else limit
+    split.count = 1
+    for axis in range(transfer.rank):
+        extent = taken = transfer.extent[axis]
+        if lead.stride[axis] != 0:
+            if cross and axis == cross:
+                room *= reserved
+            if extent > room:
+                # An even cut leaves no sliver; a row is cut at whole cache lines instead.
+                taken = ceil_div(extent, ceil_div(extent, room)) if axis else max(room & -64, min(room, 64))
+                split.count *= ceil_div(extent, taken)
+                room = taken
+            room //= taken
+        split.box_extent[axis] = taken
+
+
+@helper
+def _skip(transfer: Transfer, side: Side, axis: int, steps: int) -> None:
+    if side.index and axis == transfer.rank - 1:
+        side.index += 8 * steps
+    else:
+        side.offset += steps * side.stride[axis]
+
+
+@helper
+def narrow(transfer: Transfer, axis: int, start: int, length: int) -> None:
+    """Keep at most `length` steps of one axis, from `start` on."""
+    _skip(transfer, transfer.dst, axis, start)
+    _skip(transfer, transfer.src, axis, start)
+    transfer.extent[axis] = min(length, transfer.extent[axis] - start)
+
+
+@compiled
+def take_box(box: Transfer, transfer: Transfer, split: Split, number: int) -> None:
+    clone_into(box, transfer)
+    for axis in range(transfer.rank):
+        length = split.box_extent[axis]
+        if length < transfer.extent[axis]:
+            boxes = ceil_div(transfer.extent[axis], length)
+            narrow(box, axis, number % boxes * length, length)
+            number //= boxes
+
+
+@helper
+def packed_size(transfer: Transfer) -> int:
+    """The bytes that the source fills in a buffer, where a broadcast value is stored once."""
+    nbytes = 1
+    for axis in range(transfer.rank):
+        if transfer.src.stride[axis] != 0:
+            nbytes *= transfer.extent[axis]
+    return nbytes
+
+
+@compiled
+def via_buffer(pack: Transfer, unpack: Transfer, transfer: Transfer, device: int, buffer: int) -> None:
+    """Make the two legs of a trip through `packed_size` bytes at `buffer`, laid out in the present axis order."""
+    clone_into(pack, transfer)
+    clone_into(unpack, transfer)
+    place(pack.dst, device, buffer)
+    place(unpack.src, device, buffer)
+    stride = 1
+    for axis in range(transfer.rank):
+        if transfer.src.stride[axis] == 0:
+            pack.extent[axis] = 1
+            pack.dst.stride[axis] = 0
+        else:
+            pack.dst.stride[axis] = unpack.src.stride[axis] = stride
+            stride *= transfer.extent[axis]
+    normalise(pack, pack.dst)
+    normalise(unpack, unpack.dst)

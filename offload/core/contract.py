@@ -1,0 +1,85 @@
+"""What a plugin provides. It sees its own ordinals, with -1 for the host, and never a device number."""
+
+import abc
+
+from ..native import Struct, Text, helper
+from .transfer import Transfer
+
+# What an operation returns. FAILED is 0 because that is what compiled code gets from a function that
+# broke down; the plugin first says why, with `errors.fail`.
+FAILED = 0
+DONE = 1
+DECLINED = 2
+
+ELSEWHERE = -2  # the ordinal, during a check, of a side that is another plugin's business
+
+DLPACK_CPU = 1
+DLPACK_CUDA = 2
+
+
+class Operations(Struct):
+    """The addresses of a plugin's compiled functions; 0 leaves one to the dispatcher's generic code.
+
+    Transfers come normalised, checked, not empty and free of overlap. A copy returns when `dst` is
+    complete. It may decline at any point, since the fallback writes the same bytes again.
+    """
+
+    check: int  # (transfer): refuse memory that the device does not own, and choose a route
+    copy_flat: int  # (transfer) of one row; without it, `Plugin.copy` is called
+    copy_strided: int  # (transfer) of any shape
+    copy_batch: int  # (transfers, count) between the same two devices
+    wait: int  # (ordinal, stream): return when a caller's stream has finished its work
+
+
+class Plugin(abc.ABC):
+    """Set-up, in ordinary Python. A method fails by raising."""
+
+    name: str
+    capabilities: frozenset[str] = frozenset()  # of "strided", "batch", "managed", "pinned"
+    dlpack_device_type: int | None = None  # None: addresses are opaque, and each device has its own
+    has_own_check = False  # it gives `Operations.check`, so the dispatcher need not track its memory
+
+    @abc.abstractmethod
+    def device_count(self) -> int:
+        """Raise to say why there are none."""
+
+    @abc.abstractmethod
+    def allocate(self, ordinal: int, nbytes: int) -> int:
+        """The address of at least one new byte, which `free` gives back."""
+
+    @abc.abstractmethod
+    def free(self, ordinal: int, address: int) -> None:
+        """The garbage collector may call it on any thread at any time, so it must take no lock."""
+
+    def copy(self, dst_ordinal: int, dst: int, src_ordinal: int, src: int, nbytes: int) -> object:
+        """The flat copy of a plugin with no compiled one. Return NotImplemented to decline."""
+        return NotImplemented
+
+    def open(self, ordinal: int) -> Operations:
+        """Get ready to copy. It is called before a device's first copy, and again in a forked child."""
+        return Operations()
+
+    def device_name(self, ordinal: int) -> str:
+        return f"{self.name} device {ordinal}"
+
+    def owner(self, address: int) -> int | None:
+        """The ordinal of the device that another library's address belongs to."""
+        return None
+
+    def allocate_managed(self, ordinal: int, nbytes: int) -> int:
+        """Memory that the host can use too, which `free` gives back."""
+        return self.allocate(ordinal, nbytes)
+
+    def allocate_pinned(self, ordinal: int, nbytes: int) -> int:
+        """With the "pinned" capability: host memory that devices can reach, which `free_pinned` gives back."""
+        raise TypeError(f"the {self.name} plugin has no pinned memory")
+
+    def free_pinned(self, ordinal: int, address: int) -> None:
+        raise TypeError(f"the {self.name} plugin has no pinned memory")
+
+
+@helper
+def note_route(transfer: Transfer, name: Text, reason: Text) -> None:
+    """Say, for `explain`, how a checked Transfer will be copied."""
+    transfer.route = name
+    transfer.reason = reason

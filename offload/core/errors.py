@@ -1,0 +1,124 @@
+"""The exceptions, and how a failure in compiled code becomes one.
+
+Compiled code cannot raise. It calls `fail`, which leaves an errno and a message in this thread's
+record, and returns False; the Python caller then raises `last_exception`.
+"""
+
+import contextlib
+import ctypes
+import logging
+import threading
+from collections.abc import Iterator
+from errno import EINTR, EINVAL, EIO, ENODEV, ENOMEM
+from typing import Annotated
+
+from ..native import Struct, Text, Word, address_of, at, callback, compiled, helper, libc, size_of, static
+
+logger = logging.getLogger("offload")
+
+
+class OffloadError(RuntimeError):
+    """A device or its driver failed."""
+
+
+class OutOfMemoryError(OffloadError, MemoryError):
+    """An allocation failed."""
+
+
+class FatalDeviceError(OffloadError):
+    """OpenMP would end the program here, so even the routines that return an errno raise it."""
+
+
+_EXCEPTIONS: dict[int, type[BaseException]] = {
+    EINTR: KeyboardInterrupt,
+    ENODEV: FatalDeviceError,
+    ENOMEM: OutOfMemoryError,
+    EINVAL: ValueError,
+}
+_CODES = [(kind, code) for code, kind in _EXCEPTIONS.items()] + [(MemoryError, ENOMEM), (TypeError, EINVAL)]
+_TEXT_BYTES = 512
+_Buffer = Annotated[list[int], _TEXT_BYTES // 8]
+
+
+class _Failure(Struct):
+    code: int  # 0 once it has been reported
+    reason: _Buffer
+    report: _Buffer  # the operation's name and the reason
+
+
+class _FailureKey(Word):
+    """A pthread key, since threads of a `prange` loop have no lasting Python state."""
+
+
+_KEY = static(_FailureKey)
+libc.pthread_key_create(_KEY, ctypes.cast(ctypes.CDLL(None).free, ctypes.c_void_p).value)
+_causes = threading.local()
+
+
+@helper
+def _this_thread() -> _Failure:
+    if not libc.pthread_getspecific(_KEY.value):
+        libc.pthread_setspecific(_KEY.value, libc.calloc(1, size_of(_Failure)))
+    return at(_Failure, libc.pthread_getspecific(_KEY.value))
+
+
+@compiled
+def fail(code: int, template: Text, a: Text = 0, b: Text = 0, c: Text = 0, d: Text = 0) -> bool:
+    """Record an errno and a printf-style reason, and return False."""
+    failure = _this_thread()
+    failure.code = code
+    libc.snprintf(failure.reason, _TEXT_BYTES, template, a, b, c, d)
+    return False
+
+
+@compiled
+def report(operation: Text) -> int:
+    """Make the recorded failure this thread's `last_error`, and return its errno."""
+    failure = _this_thread()
+    if failure.code == 0:  # a callback was interrupted before it could record anything
+        fail(EINTR, "interrupted")
+    libc.snprintf(failure.report, _TEXT_BYTES, "%s: %s", operation, failure.reason)
+    code, failure.code = failure.code, 0
+    return code
+
+
+def report_as(operation: str) -> int:
+    name = ctypes.create_string_buffer(operation.encode())
+    return report(ctypes.addressof(name))
+
+
+def last_error() -> str | None:
+    """Why this thread's most recent failing call failed, or None if none has. Like errno, success keeps it."""
+    return ctypes.string_at(address_of(_this_thread().report)).decode(errors="replace") or None
+
+
+def exception_for(code: int) -> BaseException:
+    """The exception for the failure that was just reported with this errno."""
+    exception = _EXCEPTIONS.get(code, OffloadError)(last_error())
+    cause = vars(_causes).pop("exception", None)
+    if cause is not None and str(exception).endswith(str(cause)):
+        exception.__cause__ = cause
+    return exception
+
+
+def last_exception(operation: str) -> BaseException:
+    return exception_for(report_as(operation))
+
+
+@contextlib.contextmanager
+def recording_failure() -> Iterator[None]:
+    """Turn an exception into a recorded failure, as a callback must before it returns to compiled code."""
+    try:
+        yield
+    except BaseException as error:
+        failure = _this_thread()
+        failure.code = next((code for kind, code in _CODES if isinstance(error, kind)), EIO)
+        reason = (str(error) or type(error).__name__).encode(errors="replace")[: _TEXT_BYTES - 1]
+        ctypes.memmove(failure.reason, reason, len(reason) + 1)
+        # Without its traceback, which would keep the caller's arrays alive.
+        _causes.exception = error.with_traceback(None)
+
+
+@callback
+def log_fallback(text: Text) -> None:
+    logger.debug("%s", ctypes.string_at(text).decode())

@@ -1,0 +1,92 @@
+"""The live allocations of the plugins that cannot tell for themselves, and the generic check against them."""
+
+import os
+from errno import EINVAL
+
+from ..native import Struct, Text, address_of, at, compiled, helper, libc, local, size_of, static
+from .errors import fail
+from .transfer import HOST, Side, Span, Transfer, find_span
+
+
+class _Entry(Struct):
+    space: int
+    start: int
+    end: int
+    device: int
+
+
+class _Ledger(Struct):
+    # Held only inside the compiled functions below, so a finaliser can never find its own thread holding it.
+    mutex: libc.Mutex
+    entries: int  # sorted by space, then start
+    count: int
+    capacity: int
+
+
+_LEDGER = static(_Ledger)
+os.register_at_fork(after_in_child=lambda: libc.memset(_LEDGER.mutex, 0, size_of(libc.Mutex)))
+
+
+@helper
+def _entries_up_to(space: int, address: int) -> int:
+    low, high = 0, _LEDGER.count
+    while low < high:
+        middle = (low + high) // 2
+        entry = at(_Entry, _LEDGER.entries)[middle]
+        if entry.space < space or (entry.space == space and entry.start <= address):
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@compiled
+def update(space: int, start: int, nbytes: int, device: int) -> bool:
+    """Enter an allocation, or with `nbytes` 0 strike it out. False means that the ledger could not grow."""
+    libc.pthread_mutex_lock(_LEDGER.mutex)
+    if nbytes and _LEDGER.count == _LEDGER.capacity:
+        grown = libc.realloc(_LEDGER.entries, (2 * _LEDGER.count + 64) * size_of(_Entry))
+        if not grown:
+            libc.pthread_mutex_unlock(_LEDGER.mutex)
+            return False
+        _LEDGER.entries, _LEDGER.capacity = grown, 2 * _LEDGER.count + 64
+    position = _entries_up_to(space, start)
+    entry, change = at(_Entry, _LEDGER.entries)[position], 1 if nbytes else -1
+    libc.memmove(address_of(entry[change]), entry, (_LEDGER.count - position) * size_of(_Entry))
+    if nbytes:
+        entry.space, entry.start, entry.end, entry.device = space, start, start + nbytes, device
+    _LEDGER.count += change
+    libc.pthread_mutex_unlock(_LEDGER.mutex)
+    return True
+
+
+@compiled
+def check_in_ledger(transfer: Transfer, side: Side, name: Text) -> bool:
+    """A block on a device must lie within one of its allocations; one on the host, in none of a device's."""
+    span = local(Span)
+    find_span(span, transfer, side)
+    owner, end = HOST, 0
+    libc.pthread_mutex_lock(_LEDGER.mutex)
+    position = _entries_up_to(side.space, span.first)
+    if position > 0:
+        entry = at(_Entry, _LEDGER.entries)[position - 1]
+        if entry.space == side.space and span.first < entry.end:
+            owner, end = entry.device, entry.end
+    libc.pthread_mutex_unlock(_LEDGER.mutex)
+
+    if owner != side.device and not end:
+        return fail(
+            EINVAL, "%s at %#lx is not in a live allocation on device %ld", name, span.first, side.device
+        )
+    if owner != side.device:
+        return fail(
+            EINVAL,
+            "%s at %#lx belongs to device %ld, not to device %ld",
+            name,
+            span.first,
+            owner,
+            side.device,
+        )
+    if end and span.last >= end:
+        return fail(EINVAL, "%s ends %ld bytes past its allocation", name, span.last + 1 - end)
+    return True

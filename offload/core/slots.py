@@ -1,0 +1,79 @@
+"""The compiled code's table of devices, and its calls back into Python for what the table lacks."""
+
+import os
+from typing import Annotated
+
+from ..native import Atomic, Struct, atomic_load, callback, helper, libc, size_of, static
+from . import registry, settings
+from .contract import DECLINED, DONE, FAILED, Operations
+from .errors import OffloadError, recording_failure
+from .pool import POOL
+from .registry import MAX_DEVICES
+from .transfer import HOST, Transfer, first_byte
+
+
+class Slot(Struct):
+    is_open: Atomic
+    device: int  # -1 under both of the host's numbers
+    ordinal: int
+    plugin: int  # equal for the devices of one plugin
+    space: int
+    operations: Operations
+
+
+class _Slots(Struct):
+    highest_open: int
+    by_number: Annotated[list[Slot], MAX_DEVICES + 2]  # from -1 to N
+
+
+SLOTS = static(_Slots)
+# A child reopens each device, which lets its plugin refuse.
+os.register_at_fork(after_in_child=lambda: libc.memset(SLOTS, 0, size_of(_Slots)))
+
+
+@callback
+def _open_in_python(device: int) -> bool:
+    with recording_failure(), registry.set_up_lock():
+        target = registry.target(device)
+        slot = slot_of(device)
+        if not slot.is_open[0]:
+            POOL.size = settings.thread_count()
+            slot.operations = target.plugin.open(target.ordinal)
+            slot.device, slot.ordinal, slot.plugin = target.number, target.ordinal, id(target.plugin)
+            slot.space = target.space
+            slot.is_open[0] = True
+            SLOTS.highest_open = max(SLOTS.highest_open, device)
+        return True
+    return False
+
+
+@helper
+def slot_of(device: int) -> Slot:
+    return SLOTS.by_number[device + 1]
+
+
+@helper
+def is_open(device: int) -> bool:
+    return HOST <= device <= MAX_DEVICES and atomic_load(slot_of(device).is_open) != 0
+
+
+@helper
+def open_device(device: int) -> bool:
+    """Make `slot_of(device)` valid, or fail."""
+    if is_open(device):
+        return True
+    return _open_in_python(device) and (slot_of(device).device != HOST or _open_in_python(HOST))
+
+
+@callback
+def copy_in_python(row: Transfer) -> int:
+    """The generic `copy_flat`."""
+    with recording_failure():
+        dst, src = row.dst, row.src
+        plugin = registry.target(max(dst.device, src.device)).plugin
+        try:
+            answer = plugin.copy(dst.ordinal, first_byte(dst), src.ordinal, first_byte(src), row.extent[0])
+        except Exception as error:
+            raise OffloadError(f"the {plugin.name} plugin failed: {error!r}") from error
+        return DECLINED if answer is NotImplemented else DONE
+    return FAILED

@@ -1,0 +1,98 @@
+"""Single machine operations that Python has no words for. They exist only in compiled code."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba.core import cgutils, types
+
+from .primitives import I32, I64, CallSite, compiled_only, pointer, primitive
+
+_BYTE = ir.IntType(8)
+_LINE = ir.VectorType(I64, 8)
+
+
+def _operation(emit: Callable[[CallSite], Any], returns: Any = types.void) -> Callable[..., Any]:
+    return primitive(emit, returns)(compiled_only(emit.__name__))
+
+
+def _word_operation(emit: Callable[[CallSite], Any]) -> Callable[..., int]:
+    return _operation(emit, types.int64)
+
+
+@_operation
+def move_bytes(site: CallSite) -> None:
+    """move_bytes(dst, src, nbytes): memcpy, which becomes plain loads and stores for a constant size."""
+    dst, src, nbytes = site.words()
+    builder = site.builder
+    cgutils.raw_memcpy(builder, pointer(builder, dst, _BYTE), pointer(builder, src, _BYTE), nbytes, 1)
+
+
+@_operation
+def stream_line(site: CallSite) -> None:
+    """stream_line(dst, src): copy 64 bytes to an aligned `dst`, past the cache. A `fence` publishes them."""
+    dst, src = (pointer(site.builder, address, _LINE) for address in site.words())
+    store = site.builder.store(site.builder.load(src, align=1), dst, align=64)
+    store.set_metadata("nontemporal", site.builder.module.add_metadata([I32(1)]))
+
+
+@_operation
+def prefetch(site: CallSite) -> None:
+    """prefetch(address): start loading a cache line. Any address is safe."""
+    address = pointer(site.builder, site.word(0), _BYTE)
+    prototype = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+    function = cgutils.get_or_insert_function(site.builder.module, prototype, "llvm.prefetch.p0")
+    for_reading, every_cache_level, data_cache = I32(0), I32(3), I32(1)
+    site.builder.call(function, [address, for_reading, every_cache_level, data_cache])
+
+
+@_operation
+def fence(site: CallSite) -> None:
+    site.builder.fence("seq_cst")
+
+
+@_operation
+def spin_hint(site: CallSite) -> None:
+    """Tell the processor that this is a waiting loop, so that its other hardware thread can run."""
+    binding.initialize_native_asmparser()
+    instruction = {"x86_64": "pause", "aarch64": "yield"}.get(platform.machine(), "")
+    site.builder.asm(ir.FunctionType(ir.VoidType(), []), instruction, "", [], side_effect=True)
+
+
+@_word_operation
+def atomic_load(site: CallSite) -> Any:
+    return site.builder.load_atomic(pointer(site.builder, site.word(0)), "seq_cst", 8)
+
+
+@_operation
+def atomic_store(site: CallSite) -> None:
+    """atomic_store(field, value): publishes earlier writes, but later reads may overtake it."""
+    site.builder.store_atomic(site.word(1), pointer(site.builder, site.word(0)), "release", 8)
+
+
+@_word_operation
+def atomic_add(site: CallSite) -> Any:
+    """atomic_add(field, amount): returns the old value."""
+    return site.builder.atomic_rmw("add", pointer(site.builder, site.word(0)), site.word(1), "seq_cst")
+
+
+@_word_operation
+def atomic_exchange(site: CallSite) -> Any:
+    """atomic_exchange(field, value): returns the old value."""
+    return site.builder.atomic_rmw("xchg", pointer(site.builder, site.word(0)), site.word(1), "seq_cst")
+
+
+@_word_operation
+def product_overflows(site: CallSite) -> Any:
+    """product_overflows(a, b): whether a * b needs more than 64 signed bits."""
+    return site.builder.zext(
+        site.builder.extract_value(site.builder.smul_with_overflow(*site.words()), 1), I64
+    )
+
+
+@_word_operation
+def call(site: CallSite) -> Any:
+    """call(address, *arguments): call the C function at `address`, which returns a word."""
+    address, *arguments = site.words()
+    return site.call(address, arguments)

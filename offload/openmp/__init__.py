@@ -1,0 +1,1 @@
+"""The OpenMP front end: the device memory routines, for Python and for `@njit` callers."""

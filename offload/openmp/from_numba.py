@@ -1,0 +1,149 @@
+"""Filling in a `Call` from an `@njit` function's arguments.
+
+Only this marshalling is compiled into the caller, and into its disk cache. The rest is reached through
+one slot, which the first call fills.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import literal_unroll, types
+from numba.core.errors import TypingError
+from numba.extending import overload
+
+from ..core.errors import FatalDeviceError, recording_failure, report_as
+from ..core.transfer import HOST, MAX_RANK
+from ..native import Word, address_of, call, callback, local, static
+from .calls import BARE_ADDRESS, CALL_VERSION, Call, perform
+from .from_python import must_raise, submit
+from .services import as_address, serve, serve_compiled
+
+_FATAL = "an OpenMP routine cannot go on; offload.last_error() says why"
+
+
+class _Perform(Word):
+    """The address of `perform`, once it is loaded."""
+
+
+_PERFORM = static(_Perform)
+
+
+@callback
+def _load_perform() -> bool:
+    with recording_failure():
+        _PERFORM.value = address_of(perform)
+        return True
+    report_as("offload")
+    return False
+
+
+def _put_integers(integers: Any, given: Any) -> None: ...
+def _put_pointer(pointer: Any, given: Any) -> None: ...
+def _integer(given: Any) -> int:
+    raise TypeError("only compiled code calls this")
+
+
+def _compile_integer(given: Any) -> Any:
+    if isinstance(given, types.NoneType):
+        return lambda given: 0
+    if isinstance(given, types.Integer | types.Boolean):
+        return lambda given: np.int64(given)
+    raise TypingError(f"expected an integer, not {given}; note that int64 and uint64 together make a float")
+
+
+def _compile_put_integers(integers: Any, given: Any) -> Any:
+    def put_none(integers: Any, given: Any) -> None:
+        integers.length = 0
+
+    def put_sequence(integers: Any, given: Any) -> None:
+        integers.length = len(given)
+        for position in range(min(len(given), MAX_RANK)):
+            integers.values[position] = _integer(given[position])
+
+    def put_mixed_tuple(integers: Any, given: Any) -> None:
+        integers.length = 0
+        for value in literal_unroll(given):
+            if integers.length < MAX_RANK:
+                integers.values[integers.length] = _integer(value)
+            integers.length += 1
+
+    if isinstance(given, types.NoneType) or (isinstance(given, types.BaseTuple) and not given):
+        return put_none
+    return put_mixed_tuple if isinstance(given, types.Tuple) else put_sequence
+
+
+def _compile_put_pointer(pointer: Any, given: Any) -> Any:
+    is_writable = isinstance(given, types.Array) and given.mutable
+
+    def put_array(pointer: Any, given: Any) -> None:
+        pointer.address, pointer.nbytes, pointer.device, pointer.stream = (
+            given.ctypes.data,
+            given.nbytes,
+            HOST,
+            0,
+        )
+        pointer.is_contiguous, pointer.is_writable = given.flags.c_contiguous, is_writable
+
+    def put_address(pointer: Any, given: Any) -> None:
+        pointer.address, pointer.nbytes, pointer.stream = _integer(given), BARE_ADDRESS, 0
+
+    return put_array if isinstance(given, types.Array) else put_address
+
+
+def _compile_submit(routine: Any, dst: Any, src: Any, *rest: Any) -> Any:
+    def submit(routine: Any, dst: Any, src: Any, *rest: Any) -> int:
+        (
+            element_size,
+            num_dims,
+            volume,
+            dst_offsets,
+            src_offsets,
+            dst_dims,
+            src_dims,
+            dst_device,
+            src_device,
+        ) = rest
+        record = local(Call)
+        record.version, record.routine = CALL_VERSION, routine
+        record.element_size, record.num_dims = _integer(element_size), _integer(num_dims)
+        record.dst.device_num, record.src.device_num = _integer(dst_device), _integer(src_device)
+        _put_pointer(record.dst, dst)
+        _put_pointer(record.src, src)
+        _put_integers(record.volume, volume)
+        _put_integers(record.dst.offsets, dst_offsets)
+        _put_integers(record.src.offsets, src_offsets)
+        _put_integers(record.dst.dimensions, dst_dims)
+        _put_integers(record.src.dimensions, src_dims)
+        if not (_PERFORM.value or _load_perform()):
+            raise FatalDeviceError(_FATAL)
+        result = call(_PERFORM.value, record)
+        if must_raise(record.error):
+            raise FatalDeviceError(_FATAL)
+        return result
+
+    return submit
+
+
+def _compile_serve(service: Any, value: Any, device_num: Any) -> Any:
+    def serve(service: Any, value: Any, device_num: Any) -> int:
+        result = local(Word)
+        if not serve_compiled(result, service, _integer(value), _integer(device_num)):
+            raise FatalDeviceError(_FATAL)
+        return result.value
+
+    return serve
+
+
+def _compile_as_address(value: Any) -> Any:
+    return lambda value: np.uintp(value)
+
+
+for _function, _compile in (
+    (_integer, _compile_integer),
+    (_put_integers, _compile_put_integers),
+    (_put_pointer, _compile_put_pointer),
+    (submit, _compile_submit),
+    (serve, _compile_serve),
+    (as_address, _compile_as_address),
+):
+    overload(_function, strict=False)(_compile)

@@ -1,0 +1,216 @@
+"""A small language for writing kernels as Python that emits LLVM IR, and its translation to PTX.
+
+Every `Value` is a 64-bit integer or a condition. All that is particular to the GPU is in `GpuEmitter`,
+so another `Emitter` can run the same kernels on the CPU.
+"""
+
+import abc
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import binding, ir
+from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+_TRIPLE = "nvptx64-nvidia-cuda"
+_OLDEST_GPU = "sm_70"
+_GLOBAL_SPACE, _SHARED_SPACE = 1, 3
+
+
+def _operator(instruction: str, *prefix: str) -> Callable[["Value", "Value | int"], "Value"]:
+    def apply(left: "Value", right: "Value | int") -> "Value":
+        return Value(left.builder, getattr(left.builder, instruction)(*prefix, left.ir, unwrap(right)))
+
+    return apply
+
+
+class Value:
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.ir = builder, value
+
+    __add__ = __radd__ = _operator("add")
+    __sub__ = _operator("sub")
+    __mul__ = __rmul__ = _operator("mul")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")  # shifts in zeros
+    __floordiv__ = _operator("udiv")
+    __mod__ = _operator("urem")
+    __lt__ = _operator("icmp_signed", "<")
+    __le__ = _operator("icmp_signed", "<=")
+    __gt__ = _operator("icmp_signed", ">")
+    __ge__ = _operator("icmp_signed", ">=")
+    equals = _operator("icmp_signed", "==")
+
+    def __neg__(self) -> "Value":
+        return Value(self.builder, self.builder.neg(self.ir))
+
+    def __invert__(self) -> "Value":
+        return Value(self.builder, self.builder.not_(self.ir))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's values are not known yet; branch with `when`")
+
+    def assume_32_bits(self) -> "Value":
+        """Lets the compiler use the GPU's native width."""
+        return self & 0xFFFF_FFFF
+
+
+def unwrap(value: Value | int) -> Any:
+    return value.ir if isinstance(value, Value) else I64(value)
+
+
+class Variable:
+    """A value that a loop changes."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once(self._builder, I64)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._builder.store(new.ir, self._slot)
+
+
+class Parameter:
+    """A part of the kernel's one parameter, read through the `Struct` that the launching code fills in."""
+
+    def __init__(self, emitter: "Emitter", ctype: Any, offset: Value | int) -> None:
+        self._emitter, self._ctype, self._offset = emitter, ctype, offset
+
+    def __getattr__(self, name: str) -> Any:
+        return self._part(dict(self._ctype._fields_)[name], getattr(self._ctype, name).offset)
+
+    def __getitem__(self, index: Value | int) -> Any:
+        element = self._ctype._type_ if issubclass(self._ctype, ctypes.Array) else self._ctype
+        return self._part(element, index * ctypes.sizeof(element))
+
+    def _part(self, ctype: Any, distance: Value | int) -> Any:
+        if ctype is not ctypes.c_int64:
+            return Parameter(self._emitter, ctype, self._offset + distance)
+        builder = self._emitter.builder
+        field = builder.gep(self._emitter.parameter_bytes, [unwrap(self._offset + distance)], inbounds=True)
+        return Value(builder, builder.load(builder.bitcast(field, I64.as_pointer()), align=8))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its phases run in order, with a barrier between them. Only shared memory carries over."""
+
+    name: str
+    phases: tuple[Callable[["Emitter"], None], ...]
+    parameter_bytes: int
+    shared_bytes: int = 0
+
+
+def _unit_type(unit: int) -> Any:
+    return ir.VectorType(I64, 2) if unit == 16 else ir.IntType(8 * unit)
+
+
+class Emitter(abc.ABC):
+    builder: Any
+    parameter_bytes: Any
+    thread: Value
+    block_x: Value
+    block_y: Value
+
+    @abc.abstractmethod
+    def pointer(self, address: Value, unit: int, is_shared: bool) -> Any:
+        """An LLVM pointer to `unit` aligned bytes of global memory, or of the block's shared memory."""
+
+    def parameter(self, struct: type, offset: Value | int = 0) -> Any:
+        return Parameter(self, struct, offset)
+
+    def when(self, condition: Value) -> contextlib.AbstractContextManager[Any]:
+        branch: contextlib.AbstractContextManager[Any] = self.builder.if_then(condition.ir)
+        return branch
+
+    @contextlib.contextmanager
+    def loop(self, start: int, stop: Value | int) -> Iterator[Value]:
+        with cgutils.for_range_slice(self.builder, I64(start), unwrap(stop), I64(1)) as (index, _):
+            yield Value(self.builder, index)
+
+    def select(self, condition: Value, if_true: Value | int, if_false: Value | int) -> Value:
+        return Value(self.builder, self.builder.select(condition.ir, unwrap(if_true), unwrap(if_false)))
+
+    def _typed(self, address: Value, unit: int, is_shared: bool) -> Any:
+        pointer = self.pointer(address, unit, is_shared)
+        return self.builder.bitcast(pointer, _unit_type(unit).as_pointer(pointer.type.addrspace))
+
+    def load(self, address: Value, unit: int, *, only_if: Value, is_shared: bool = False) -> Value:
+        """Undefined where the condition is false. Loads with no store between them are in flight together."""
+        skipped = self.builder.block
+        with self.when(only_if):
+            value = self.builder.load(self._typed(address, unit, is_shared), align=unit)
+            taken = self.builder.block
+        merged = self.builder.phi(value.type)
+        merged.add_incoming(value, taken)
+        merged.add_incoming(ir.Constant(value.type, ir.Undefined), skipped)
+        return Value(self.builder, merged)
+
+    def store(
+        self, address: Value, unit: int, value: Value, *, only_if: Value, is_shared: bool = False
+    ) -> None:
+        with self.when(only_if):
+            self.builder.store(value.ir, self._typed(address, unit, is_shared), align=unit)
+
+
+class GpuEmitter(Emitter):
+    """Adds one kernel to a module."""
+
+    def __init__(self, module: Any, kernel: Kernel) -> None:
+        words = ir.ArrayType(I64, kernel.parameter_bytes // 8)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [words.as_pointer()]), kernel.name)
+        function.calling_convention = "ptx_kernel"
+        function.args[0].add_attribute("byval")
+        function.args[0].attributes.align = 8
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.parameter_bytes = self.builder.bitcast(function.args[0], ir.IntType(8).as_pointer())
+        self.thread, self.block_x, self.block_y = (
+            Value(self.builder, self.builder.zext(self._intrinsic(f"read.ptx.sreg.{name}", I32), I64))
+            for name in ("tid.x", "ctaid.x", "ctaid.y")
+        )
+        if kernel.shared_bytes:
+            storage = ir.ArrayType(ir.IntType(8), kernel.shared_bytes)
+            self._shared = ir.GlobalVariable(module, storage, f"{kernel.name}_shared", _SHARED_SPACE)
+            self._shared.linkage, self._shared.align = "internal", 16
+            self._shared.initializer = ir.Constant(storage, ir.Undefined)
+        for number, phase in enumerate(kernel.phases):
+            if number:
+                self._intrinsic("barrier0", ir.VoidType())
+            phase(self)
+        self.builder.ret_void()
+
+    def _intrinsic(self, name: str, result: Any) -> Any:
+        prototype = ir.FunctionType(result, [])
+        return self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, prototype, f"llvm.nvvm.{name}"), []
+        )
+
+    def pointer(self, address: Value, unit: int, is_shared: bool) -> Any:
+        if is_shared:
+            return self.builder.gep(self._shared, [I32(0), self.builder.trunc(address.ir, I32)])
+        return self.builder.inttoptr(address.ir, ir.IntType(8).as_pointer(_GLOBAL_SPACE))
+
+
+@global_compiler_lock  # type: ignore[untyped-decorator]  # LLVM's context is shared with numba
+def to_ptx(kernels: Iterable[Kernel]) -> str:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(_TRIPLE).create_target_machine(cpu=_OLDEST_GPU)
+    source = ir.Module()
+    source.triple, source.data_layout = _TRIPLE, str(machine.target_data)
+    for kernel in kernels:
+        GpuEmitter(source, kernel)
+    module = binding.parse_assembly(str(source))
+    return str(machine.emit_assembly(module))

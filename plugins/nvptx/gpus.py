@@ -1,0 +1,93 @@
+"""What the plugin keeps for each GPU, and making its context current for a while."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated
+
+from offload.core.transfer import Transfer
+from offload.native import Struct, Word, helper, libc, local, static
+
+from . import driver
+from .driver import CU_STREAM_LEGACY, ok
+from .kernels import BRIEF_KERNELS, TILE_KERNELS
+
+MAX_GPUS = 64
+RING_SLOTS = 4
+
+
+class Slot(Struct):
+    """One chunk's worth of staging. Each part is allocated when it is first needed."""
+
+    pinned: int
+    scratch: int  # as much again in the GPU's memory
+    event: int
+    legs: int  # the address of the Transfers into the slot, followed by those out of it
+    parts: int  # how many of each the present chunk has
+    nbytes: int
+    stream: int  # that the present chunk runs on
+    has_event: bool
+
+
+class Ring(Struct):
+    mutex: libc.Mutex
+    streams: Annotated[list[int], 2]
+    slots: Annotated[list[Slot], RING_SLOTS]
+
+
+class Gpu(Struct):
+    context: int
+    primary_context: int  # where callers' streams are; the same as `context` unless that is a custom one
+    rows_kernel: int  # 0 if kernels cannot be loaded
+    brief_kernels: Annotated[list[int], max(BRIEF_KERNELS) + 1]  # by unit
+    tile_kernels: Annotated[list[int], len(TILE_KERNELS)]
+    upload: Ring
+    download: Ring
+
+
+class _Gpus(Struct):
+    last_opened: int
+    by_ordinal: Annotated[list[Gpu], MAX_GPUS]
+
+
+GPUS = static(_Gpus)
+
+
+@helper
+def gpu_for(transfer: Transfer) -> Gpu:
+    """The destination's, or else the source's. Any will do to ask about two host addresses."""
+    ordinal = transfer.dst.ordinal if transfer.dst.ordinal >= 0 else transfer.src.ordinal
+    return GPUS.by_ordinal[ordinal if ordinal >= 0 else GPUS.last_opened]
+
+
+@helper
+def enter(context: int) -> bool:
+    return ok(driver.cuCtxPushCurrent(context), "cuCtxPushCurrent")
+
+
+@helper
+def leave(succeeded: bool) -> bool:
+    """Give the caller its own context back. An earlier failure stays the one that is reported."""
+    result = driver.cuCtxPopCurrent(local(Word))
+    return succeeded and ok(result, "cuCtxPopCurrent")
+
+
+@helper
+def finish(stream: int, succeeded: bool) -> bool:
+    """Wait for a stream, after a failure too: the caller may free the memory as soon as we return."""
+    result = driver.cuStreamSynchronize(stream)
+    return succeeded and ok(result, "cuStreamSynchronize")
+
+
+@helper
+def wait_for(gpu: Gpu, stream: int = CU_STREAM_LEGACY) -> bool:
+    """Wait for one of the caller's streams."""
+    return enter(gpu.primary_context) and leave(finish(stream, True))
+
+
+@contextlib.contextmanager
+def current(context: int) -> Iterator[None]:
+    driver.require(driver.cuCtxPushCurrent, context)
+    try:
+        yield
+    finally:
+        driver.query(driver.cuCtxPopCurrent)

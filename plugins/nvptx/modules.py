@@ -1,0 +1,39 @@
+"""Loading kernels into a GPU's context."""
+
+import ctypes
+from collections.abc import Sequence
+
+from offload.core.errors import OffloadError, logger
+from offload.native import callback
+
+from . import driver
+from .emitter import Kernel, to_ptx
+from .gpus import Gpu
+from .kernels import BRIEF_KERNELS, ROWS_KERNEL, TILE_FORMS, TILE_KERNELS
+
+UNLOADABLE = -1
+
+
+def _load(kernels: Sequence[Kernel]) -> list[int] | None:
+    """Their handles in the current context, or None: there is always a slower way without them."""
+    image = ctypes.create_string_buffer(to_ptx(kernels).encode())
+    names = [ctypes.create_string_buffer(kernel.name.encode()) for kernel in kernels]
+    try:
+        module = driver.query(driver.cuModuleLoadData, ctypes.addressof(image))
+        return [driver.query(driver.cuModuleGetFunction, module, ctypes.addressof(name)) for name in names]
+    except OffloadError as error:
+        logger.debug("doing without the kernel %s: %s", kernels[0].name, error)
+        return None
+
+
+def load_rows_kernels(gpu: Gpu) -> None:
+    gpu.rows_kernel, *brief = _load([ROWS_KERNEL, *BRIEF_KERNELS.values()]) or [0]
+    for unit, handle in zip(BRIEF_KERNELS, brief, strict=False):
+        gpu.brief_kernels[unit] = handle
+
+
+@callback
+def load_tile_kernels(gpu: Gpu, first: int) -> None:
+    """Load one unit's. Most programs never transpose, and would wait for all of them in vain."""
+    wanted = slice(first, first + TILE_FORMS)
+    gpu.tile_kernels[wanted] = _load(TILE_KERNELS[wanted]) or [UNLOADABLE] * TILE_FORMS

@@ -1,0 +1,91 @@
+"""The plugin's compiled entry points."""
+
+from offload.core.contract import DECLINED, DONE, ELSEWHERE, FAILED, Operations
+from offload.core.errors import log_fallback
+from offload.core.transfer import Transfer
+from offload.native import address_of, compiled, helper
+
+from .driver import CU_STREAM_LEGACY
+from .gpus import GPUS, Gpu, enter, finish, gpu_for, leave, wait_for
+from .launch import enqueue, prepare_kernels
+from .pitched import copy_by_driver
+from .pointers import PAGEABLE, classify
+from .routes import AUTO, DECLINE, DRIVER, KERNEL, STAGED_ON_GPU, choose_route, is_between_gpus
+from .staging import copy_staged
+
+
+@compiled
+def _check(transfer: Transfer) -> int:
+    gpu, dst, src = gpu_for(transfer), transfer.dst, transfer.src
+    if not enter(gpu.context):
+        return FAILED
+    passed = dst.ordinal == ELSEWHERE or classify(transfer, dst, "dst")
+    passed = passed and (src.ordinal == ELSEWHERE or classify(transfer, src, "src"))
+    if passed and max(dst.ordinal, src.ordinal) >= 0:
+        choose_route(gpu, transfer, True)
+    return DONE if leave(passed) else FAILED
+
+
+@helper
+def _follow_default_streams(gpu: Gpu, transfer: Transfer, route: int) -> bool:
+    """Callers queue work on the primary context's default stream. Our own use of it is in order already."""
+    if is_between_gpus(transfer) and not wait_for(GPUS.by_ordinal[transfer.src.ordinal]):
+        return False
+    if gpu.context != gpu.primary_context:
+        return wait_for(gpu)
+    # The driver too reads pageable memory on this thread, where a stream's order does not hold it back.
+    return (
+        route == KERNEL
+        or (route == DRIVER and transfer.src.memory != PAGEABLE)
+        or finish(CU_STREAM_LEGACY, True)
+    )
+
+
+@helper
+def _take_route(gpu: Gpu, transfers: Transfer, count: int, route: int) -> int:
+    if not _follow_default_streams(gpu, transfers, route):
+        return FAILED
+    if route == DRIVER:
+        return copy_by_driver(transfers)
+    for number in range(count):
+        prepare_kernels(gpu, transfers[number])
+    if route == KERNEL:
+        return DONE if finish(CU_STREAM_LEGACY, enqueue(gpu, transfers, count, CU_STREAM_LEGACY)) else FAILED
+    outcome = copy_staged(gpu, transfers, count, route == STAGED_ON_GPU)
+    if outcome == DECLINED and count == 1:
+        log_fallback("there is no memory for staging: leaving the copy to the driver")
+        return copy_by_driver(transfers)
+    return outcome
+
+
+@compiled
+def _copy_batch(transfers: Transfer, count: int) -> int:
+    gpu, route = gpu_for(transfers), AUTO
+    for number in range(count):
+        route = max(route, choose_route(gpu, transfers[number], count == 1))
+    if route == DECLINE or (route == DRIVER and count > 1):
+        return DECLINED
+    if not enter(gpu.context):
+        return FAILED
+    outcome = _take_route(gpu, transfers, count, route)
+    return outcome if leave(outcome != FAILED) else FAILED
+
+
+@compiled
+def _copy(transfer: Transfer) -> int:
+    return _copy_batch(transfer, 1)
+
+
+@compiled
+def _wait(ordinal: int, stream: int) -> int:
+    return DONE if stream == CU_STREAM_LEGACY or wait_for(GPUS.by_ordinal[ordinal], stream) else FAILED
+
+
+def operations() -> Operations:
+    return Operations(
+        check=address_of(_check),
+        copy_flat=address_of(_copy),
+        copy_strided=address_of(_copy),
+        copy_batch=address_of(_copy_batch),
+        wait=address_of(_wait),
+    )

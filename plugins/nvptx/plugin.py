@@ -1,0 +1,110 @@
+"""Starting the driver, contexts, and allocation."""
+
+import ctypes
+import os
+from collections.abc import Callable
+
+from offload.core import registry, settings
+from offload.core.contract import DLPACK_CUDA, Operations, Plugin
+from offload.core.errors import OffloadError, OutOfMemoryError, last_exception
+
+from . import driver, routes
+from .gpus import GPUS, MAX_GPUS, Gpu, current
+from .modules import load_rows_kernels
+from .operations import operations
+from .pointers import Attributes, read_attributes
+from .tuning import TUNING
+
+_AFTER_FORK = "CUDA does not survive a fork; start processes with multiprocessing's 'spawn' method"
+
+
+class NvptxPlugin(Plugin):
+    name = "nvptx"
+    capabilities = frozenset({"strided", "batch", "managed", "pinned"})
+    dlpack_device_type = DLPACK_CUDA
+    has_own_check = True
+
+    def __init__(self, library: ctypes.CDLL | None = None) -> None:
+        """`library` stands in for libcuda."""
+        self._library = library
+        self._process = os.getpid()
+
+    def device_count(self) -> int:
+        TUNING.preferred_route = routes.BY_NAME[settings.choice("OFFLOAD_NVPTX_ROUTE", *routes.BY_NAME)]
+        self._wants_custom_context = settings.choice("OFFLOAD_CUDA_CONTEXT", "primary", "custom") == "custom"
+        try:
+            driver.bind(self._library or ctypes.CDLL("libcuda.so.1"))
+        except OSError as error:
+            raise OffloadError(f"the NVIDIA driver is not installed ({error})") from None
+        self._process = os.getpid()
+        if driver.cuInit(0) == driver.CUDA_ERROR_NOT_INITIALIZED:
+            raise OffloadError(f"cuInit failed with CUDA_ERROR_NOT_INITIALIZED; {_AFTER_FORK}")
+        driver.require(driver.cuInit, 0)
+        return min(driver.query(driver.cuDeviceGetCount), MAX_GPUS)
+
+    def _device(self, ordinal: int) -> int:
+        self._refuse_forked_child()
+        return driver.query(driver.cuDeviceGet, ordinal)
+
+    def _refuse_forked_child(self) -> None:
+        if os.getpid() != self._process:
+            raise OffloadError(f"the parent process had started the GPU, and {_AFTER_FORK}")
+
+    def device_name(self, ordinal: int) -> str:
+        name = ctypes.create_string_buffer(256)
+        driver.require(driver.cuDeviceGetName, ctypes.addressof(name), len(name), self._device(ordinal))
+        return name.value.decode()
+
+    def _started(self, ordinal: int) -> Gpu:
+        """The GPU, with its contexts. They stay until the process ends."""
+        self._refuse_forked_child()
+        gpu = GPUS.by_ordinal[ordinal]
+        with registry.set_up_lock():
+            if not gpu.primary_context:
+                gpu.primary_context = driver.query(driver.cuDevicePrimaryCtxRetain, self._device(ordinal))
+            if not gpu.context and self._wants_custom_context:
+                gpu.context = driver.query(driver.cuCtxCreate, 0, self._device(ordinal))
+                driver.query(driver.cuCtxPopCurrent)  # creating it made it current
+            gpu.context = gpu.context or gpu.primary_context
+        return gpu
+
+    def open(self, ordinal: int) -> Operations:
+        gpu = self._started(ordinal)
+        with current(gpu.context):
+            load_rows_kernels(gpu)
+        GPUS.last_opened = ordinal
+        return operations()
+
+    def owner(self, address: int) -> int | None:
+        self._refuse_forked_child()
+        attributes = Attributes()
+        if not read_attributes(attributes, address):
+            raise last_exception("reading an array")
+        return attributes.ordinal if attributes.memory_type else None
+
+    def _allocate(self, ordinal: int, function: Callable[..., int], nbytes: int, *flags: int) -> int:
+        with current(self._started(ordinal).context):
+            try:
+                return driver.query(function, nbytes, *flags)
+            except OutOfMemoryError as error:
+                raise OutOfMemoryError(f"cannot allocate {nbytes} bytes for GPU {ordinal}: {error}") from None
+
+    def _free(self, ordinal: int, function: Callable[..., int], address: int) -> None:
+        if os.getpid() == self._process:  # a forked child only inherited it
+            with current(GPUS.by_ordinal[ordinal].context):
+                driver.require(function, address)
+
+    def allocate(self, ordinal: int, nbytes: int) -> int:
+        return self._allocate(ordinal, driver.cuMemAlloc, nbytes)
+
+    def allocate_managed(self, ordinal: int, nbytes: int) -> int:
+        return self._allocate(ordinal, driver.cuMemAllocManaged, nbytes, driver.CU_MEM_ATTACH_GLOBAL)
+
+    def allocate_pinned(self, ordinal: int, nbytes: int) -> int:
+        return self._allocate(ordinal, driver.cuMemHostAlloc, nbytes, driver.PINNED_FOR_EVERY_GPU)
+
+    def free(self, ordinal: int, address: int) -> None:
+        self._free(ordinal, driver.cuMemFree, address)
+
+    def free_pinned(self, ordinal: int, address: int) -> None:
+        self._free(ordinal, driver.cuMemFreeHost, address)

@@ -1,0 +1,235 @@
+"""The `staged` route: chunks cross the bus through a ring of pinned slots.
+
+Threads pack one chunk while the GPU scatters those before it, or the reverse. A chunk keeps the host's
+axis order, so that any transposing falls to the GPU, and only the block's own bytes cross the bus. Each
+chunk makes up to three moves:
+
+    host array <-- host leg --> pinned slot <-- hop --> scratch <-- GPU leg --> device array
+
+The hop is there only when the GPU leg would use the bus badly; otherwise that leg works on the pinned slot.
+When the host array is itself pinned and in order, the GPU does the host leg too, straight to the scratch.
+"""
+
+from offload.core.boxes import Split, ceil_div, packed_size, plan_split, take_box, via_buffer
+from offload.core.contract import DECLINED, DONE, FAILED
+from offload.core.mover import move
+from offload.core.transfer import (
+    HOST,
+    Transfer,
+    byte_count,
+    clone_into,
+    cross_axis,
+    normalise,
+    place,
+    set_row,
+)
+from offload.native import Struct, Word, address_of, at, compiled, helper, libc, local, size_of
+
+from . import driver
+from .driver import CUDA_SUCCESS, ok
+from .gpus import RING_SLOTS, Gpu, Ring, Slot, finish
+from .kernels import SKEWED
+from .launch import enqueue, unit_for
+from .pointers import PINNED
+from .tuning import TUNING
+
+SLOT_BYTES = 4 << 20
+_MAX_PARTS = 256
+_PART_ALIGNMENT = 128
+
+
+class _Feed(Struct):
+    """Cuts Transfers into boxes, and deals them out chunk by chunk."""
+
+    is_upload: bool
+    by_gpu_alone: bool
+    streaming: bool
+    chunk_bytes: int
+    transfers: int
+    count: int
+    number: int  # of the Transfer that `current` came from
+    box_number: int
+    current: Transfer
+    split: Split
+
+
+@helper
+def _open_next(feed: _Feed) -> None:
+    feed.number += 1
+    feed.box_number = 0
+    if feed.number < feed.count:
+        current = feed.current
+        clone_into(current, at(Transfer, feed.transfers)[feed.number])
+        host = current.src if feed.is_upload else current.dst
+        normalise(current, host)
+        plan_split(feed.split, current, host, feed.chunk_bytes)
+
+
+@helper
+def _packs(slot: Slot) -> Transfer:
+    return at(Transfer, slot.legs)
+
+
+@helper
+def _unpacks(slot: Slot) -> Transfer:
+    return at(Transfer, slot.legs)[_MAX_PARTS]
+
+
+@helper
+def _deal(slot: Slot, feed: _Feed) -> None:
+    slot.parts = slot.nbytes = 0
+    box = local(Transfer)
+    while feed.number < feed.count and slot.parts < _MAX_PARTS:
+        take_box(box, feed.current, feed.split, feed.box_number)
+        start = ceil_div(slot.nbytes, _PART_ALIGNMENT) * _PART_ALIGNMENT
+        if slot.parts and start + packed_size(box) > feed.chunk_bytes:
+            return
+        pack, unpack = _packs(slot)[slot.parts], _unpacks(slot)[slot.parts]
+        via_buffer(pack, unpack, box, HOST, slot.pinned + start)
+        pack.dst.memory = unpack.src.memory = PINNED
+        slot.parts, slot.nbytes = slot.parts + 1, start + packed_size(box)
+        feed.box_number += 1
+        if feed.box_number == feed.split.count:
+            _open_next(feed)
+
+
+@helper
+def _uses_bus_badly(leg: Transfer) -> bool:
+    if leg.rank == 1 or byte_count(leg) < TUNING.scratch_bytes:
+        return False
+    unit = unit_for(leg)
+    is_narrow = unit != SKEWED and unit < TUNING.scratch_below_unit
+    return is_narrow or packed_size(leg) < byte_count(leg) or cross_axis(leg, leg.src) != 0
+
+
+@helper
+def _has_scratch(slot: Slot) -> bool:
+    result = local(Word)
+    if not slot.scratch and driver.cuMemAlloc(result, SLOT_BYTES) == CUDA_SUCCESS:
+        slot.scratch = result.value
+    return slot.scratch != 0
+
+
+@helper
+def _is_ready(ring: Ring, slot: Slot, feed: _Feed) -> bool:
+    """Get what the slot still lacks. The ring grows only as needed, since pinning takes 0.5 ms a MiB."""
+    result = local(Word)
+    for number in range(2):
+        if (
+            not ring.streams[number]
+            and driver.cuStreamCreate(result, driver.CU_STREAM_NON_BLOCKING) == CUDA_SUCCESS
+        ):
+            ring.streams[number] = result.value
+    if not slot.event and driver.cuEventCreate(result, driver.CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS:
+        slot.event = result.value
+    if (
+        not slot.pinned
+        and driver.cuMemHostAlloc(result, SLOT_BYTES, driver.PINNED_FOR_EVERY_GPU) == CUDA_SUCCESS
+    ):
+        slot.pinned = result.value
+    if not slot.legs:
+        slot.legs = libc.malloc(2 * _MAX_PARTS * size_of(Transfer))
+    has_basics = 0 not in (ring.streams[0], ring.streams[1], slot.event, slot.pinned, slot.legs)
+    return has_basics and (not feed.by_gpu_alone or _has_scratch(slot))
+
+
+@helper
+def _point_at_scratch(slot: Slot, packs: bool, unpacks: bool) -> None:
+    for number in range(slot.parts):
+        if packs:
+            _packs(slot)[number].dst.origin += slot.scratch - slot.pinned
+        if unpacks:
+            _unpacks(slot)[number].src.origin += slot.scratch - slot.pinned
+
+
+@helper
+def _hop(gpu: Gpu, slot: Slot, dst: int, src: int) -> bool:
+    hop = local(Transfer)
+    place(hop.dst, HOST, dst)
+    place(hop.src, HOST, src)
+    hop.dst.memory = hop.src.memory = PINNED
+    set_row(hop, slot.nbytes)
+    return enqueue(gpu, hop, 1, slot.stream)
+
+
+@compiled
+def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bool:
+    """Deal a chunk into a free slot, pack it if that is the host's part, and queue the GPU's part."""
+    _deal(slot, feed)
+    gpu_legs = _unpacks(slot) if feed.is_upload else _packs(slot)
+    wants_hop = False
+    for number in range(slot.parts):
+        wants_hop = wants_hop or _uses_bus_badly(gpu_legs[number])
+    hops = wants_hop and not feed.by_gpu_alone and _has_scratch(slot)
+    # One stream keeps chunks from sharing the bus; a second lets a chunk's kernel run beside the next one's hop.
+    slot.stream = ring.streams[turn % 2 if hops or feed.by_gpu_alone or TUNING.two_streams else 0]
+    if hops or feed.by_gpu_alone:
+        _point_at_scratch(slot, feed.by_gpu_alone or not feed.is_upload, feed.by_gpu_alone or feed.is_upload)
+
+    if feed.by_gpu_alone:
+        started = enqueue(gpu, _packs(slot), slot.parts, slot.stream)
+        started = started and enqueue(gpu, _unpacks(slot), slot.parts, slot.stream)
+    elif feed.is_upload:
+        move(_packs(slot), slot.parts, TUNING.stream_into_slots)
+        started = not hops or _hop(gpu, slot, slot.scratch, slot.pinned)
+        started = started and enqueue(gpu, gpu_legs, slot.parts, slot.stream)
+    else:
+        started = enqueue(gpu, gpu_legs, slot.parts, slot.stream)
+        started = started and (not hops or _hop(gpu, slot, slot.pinned, slot.scratch))
+    slot.has_event = feed.number < feed.count  # for the last chunk, its stream will do
+    return started and (
+        not slot.has_event or ok(driver.cuEventRecord(slot.event, slot.stream), "cuEventRecord")
+    )
+
+
+@helper
+def _finish_chunk(slot: Slot, feed: _Feed) -> bool:
+    if slot.has_event:
+        arrived = ok(driver.cuEventSynchronize(slot.event), "cuEventSynchronize")
+    else:
+        arrived = finish(slot.stream, True)
+    if arrived and not (feed.is_upload or feed.by_gpu_alone):
+        move(_unpacks(slot), slot.parts, feed.streaming)
+    return arrived
+
+
+@helper
+def _run_ring(gpu: Gpu, ring: Ring, feed: _Feed) -> int:
+    started = finished = 0
+    while finished < started or feed.number < feed.count:
+        if feed.number < feed.count and started - finished < RING_SLOTS:
+            slot = ring.slots[started % RING_SLOTS]
+            if not _is_ready(ring, slot, feed):
+                return DECLINED
+            if not _start_chunk(gpu, ring, slot, feed, started):
+                return FAILED
+            started += 1
+        else:
+            if not _finish_chunk(ring.slots[finished % RING_SLOTS], feed):
+                return FAILED
+            finished += 1
+    return DONE
+
+
+@compiled
+def copy_staged(gpu: Gpu, transfers: Transfer, count: int, by_gpu_alone: bool) -> int:
+    """Copy between the host and `gpu`, in one direction. It declines if there is no memory for the ring."""
+    nbytes = 0
+    for number in range(count):
+        nbytes += packed_size(transfers[number]) + _PART_ALIGNMENT
+    feed = local(_Feed)
+    feed.is_upload, feed.by_gpu_alone = transfers.src.ordinal == HOST, by_gpu_alone
+    feed.streaming = nbytes >= TUNING.streaming_bytes
+    chunk_bytes = max(ceil_div(nbytes, TUNING.chunks), TUNING.smallest_chunk)
+    feed.chunk_bytes = min(chunk_bytes, TUNING.largest_chunk, SLOT_BYTES)
+    feed.transfers, feed.count, feed.number = address_of(transfers), count, -1
+    _open_next(feed)
+
+    ring = gpu.upload if feed.is_upload else gpu.download
+    libc.pthread_mutex_lock(ring.mutex)
+    outcome = _run_ring(gpu, ring, feed)
+    if outcome != DONE:  # chunks may still be in flight
+        for number in range(2):
+            finish(ring.streams[number], False)
+    libc.pthread_mutex_unlock(ring.mutex)
+    return outcome

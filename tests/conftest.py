@@ -1,0 +1,63 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import machine
+import pytest
+
+from offload.core.tuning import HOST_TUNING
+from offload_plugins.nvptx import routes
+from offload_plugins.nvptx.tuning import TUNING
+
+
+def pytest_report_header():
+    return "GPUs: " + ("the fake driver's" if machine.FAKE else "real")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_running():
+    yield
+    assert not machine.FAKE or machine.FAKE.pending_work() == 0
+
+
+@pytest.fixture(params=routes.BY_NAME)
+def route(request):
+    with machine.overridden(TUNING, preferred_route=routes.BY_NAME[request.param]):
+        yield request.param
+
+
+@pytest.fixture
+def tiny_thresholds():
+    """Small blocks then take the paths of large ones: many chunks, threads, tiles and streaming stores."""
+    gpu = {
+        "smallest_chunk": 700,
+        "engine_bytes": 512,
+        "scratch_bytes": 64,
+        "tile_bytes": 0,
+        "narrow_bytes": 0,
+    }
+    with (
+        machine.overridden(TUNING, **gpu, small_pageable_bytes=0, streaming_bytes=0),
+        machine.overridden(HOST_TUNING, work_per_thread=256, streaming_bytes=0),
+    ):
+        yield
+
+
+@pytest.fixture
+def run_python():
+    """Run a script in a new process, free of this one's settings, and return its output."""
+
+    def run(script, *arguments, **variables):
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith(("OFFLOAD_", "OMP_"))
+        }
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        command = [sys.executable, *(["-c", textwrap.dedent(script)] if script else []), *arguments]
+        environment = inherited | {"PYTHONPATH": path} | variables
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    return run

@@ -1,0 +1,322 @@
+"""The fake's entry points."""
+
+import collections
+import ctypes
+import functools
+import inspect
+import itertools
+import os
+import threading
+import traceback
+
+from offload_plugins.nvptx.driver import CU_MEMORYTYPE_DEVICE, CUDA_MEMCPY2D, CUDA_MEMCPY3D
+
+from . import kernels
+from .memory import Memory, Region
+
+GPU_COUNT = 2
+_CAPACITY = 16 << 30
+_LEGACY = (0, 1)
+_NAMES = {
+    1: b"CUDA_ERROR_INVALID_VALUE",
+    2: b"CUDA_ERROR_OUT_OF_MEMORY",
+    3: b"CUDA_ERROR_NOT_INITIALIZED",
+    201: b"CUDA_ERROR_INVALID_CONTEXT",
+    218: b"CUDA_ERROR_INVALID_PTX",
+    400: b"CUDA_ERROR_INVALID_HANDLE",
+    500: b"CUDA_ERROR_NOT_FOUND",
+    700: b"CUDA_ERROR_ILLEGAL_ADDRESS",
+    999: b"CUDA_ERROR_UNKNOWN",
+}
+INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 1, 2, 3, 201
+INVALID_HANDLE, NOT_FOUND, ILLEGAL_ADDRESS, UNKNOWN = 400, 500, 700, 999
+
+
+class _Refusal(Exception):
+    pass
+
+
+def _require(condition, error=INVALID_VALUE):
+    if not condition:
+        raise _Refusal(error)
+
+
+def _put(address, value, ctype=ctypes.c_int64):
+    ctype.from_address(address).value = value
+
+
+class _Stream:
+    def __init__(self, context):
+        self.context, self.work, self.finished = context, collections.deque(), 0
+
+    def run_until(self, count):
+        while self.finished < count:
+            self.finished += 1
+            self.work.popleft()()
+
+    def mark(self):
+        return self.finished + len(self.work)
+
+
+class _Context:
+    def __init__(self, gpu):
+        self.gpu, self.is_ruined = gpu, False
+        self.streams = [_Stream(self)]  # the first is the legacy default stream
+
+
+class FakeCuda:
+    """Has libcuda's functions as attributes, like a `ctypes.CDLL`."""
+
+    def __init__(self):
+        self.memory = Memory()
+        self._handles = {}
+        self._handle_numbers = itertools.count(0x1000, 0x10)
+        self._primaries = [self._handle(_Context(gpu)) for gpu in range(GPU_COUNT)]
+        self._stacks = collections.defaultdict(list)
+        self._lock = threading.RLock()
+        self._process = None
+
+    @functools.cache  # noqa: B019  (the callbacks must never be freed)
+    def __getattr__(self, symbol):
+        method = object.__getattribute__(self, "_" + symbol.removesuffix("_v2"))
+
+        def entry(*arguments):
+            if self._process != os.getpid() and symbol not in ("cuInit", "cuGetErrorName"):
+                return NOT_INITIALIZED
+            try:
+                with self._lock:
+                    method(*arguments)
+            except _Refusal as refusal:
+                return refusal.args[0]
+            except Exception:
+                traceback.print_exc()
+                return UNKNOWN
+            return 0
+
+        return ctypes.CFUNCTYPE(
+            ctypes.c_int32, *[ctypes.c_int64] * len(inspect.signature(method).parameters)
+        )(entry)
+
+    def _handle(self, thing):
+        handle = next(self._handle_numbers)
+        self._handles[handle] = thing
+        return handle
+
+    def _stack(self):
+        return self._stacks[threading.get_ident()]
+
+    def _context(self):
+        _require(self._stack(), INVALID_CONTEXT)
+        context = self._handles[self._stack()[-1]]
+        _require(not context.is_ruined, ILLEGAL_ADDRESS)
+        return context
+
+    def _stream(self, handle):
+        stream = self._context().streams[0] if handle in _LEGACY else self._handles.get(handle)
+        _require(isinstance(stream, _Stream) and stream.context is self._context(), INVALID_HANDLE)
+        return stream
+
+    def pending_work(self):
+        return sum(len(s.work) for c in self._handles.values() if isinstance(c, _Context) for s in c.streams)
+
+    # Devices and contexts
+
+    def _cuInit(self, flags):
+        self._process = self._process or os.getpid()
+        _require(self._process == os.getpid(), NOT_INITIALIZED)
+
+    def _cuGetErrorName(self, error, out):
+        _require(error in _NAMES)
+        _put(out, _NAMES[error], ctypes.c_char_p)
+
+    def _cuDeviceGetCount(self, out):
+        _put(out, GPU_COUNT, ctypes.c_int32)
+
+    def _cuDeviceGet(self, out, ordinal):
+        _require(0 <= ordinal < GPU_COUNT)
+        _put(out, ordinal, ctypes.c_int32)
+
+    def _cuDeviceGetName(self, out, length, device):
+        (ctypes.c_char * length).from_address(out).value = b"Fake GPU %d" % device
+
+    def _cuDevicePrimaryCtxRetain(self, out, device):
+        _put(out, self._primaries[device])
+
+    def _cuCtxCreate(self, out, flags, device):
+        self._stack().append(self._handle(_Context(device)))
+        _put(out, self._stack()[-1])
+
+    def _cuCtxPushCurrent(self, context):
+        _require(isinstance(self._handles.get(context), _Context), INVALID_CONTEXT)
+        self._stack().append(context)
+
+    def _cuCtxPopCurrent(self, out):
+        _require(self._stack(), INVALID_CONTEXT)
+        _put(out, self._stack().pop())
+
+    def _cuCtxGetCurrent(self, out):
+        _put(out, self._stack()[-1] if self._stack() else 0)
+
+    def _cuCtxSynchronize(self):
+        for stream in self._context().streams:
+            stream.run_until(stream.mark())
+
+    # Streams and events
+
+    def _cuStreamCreate(self, out, flags):
+        _require(flags == 1)  # only non-blocking streams are modelled
+        self._context().streams.append(_Stream(self._context()))
+        _put(out, self._handle(self._context().streams[-1]))
+
+    def _cuStreamSynchronize(self, handle):
+        stream = self._stream(handle)
+        stream.run_until(stream.mark())
+        self._context()
+
+    def _cuEventCreate(self, out, flags):
+        _put(out, self._handle([self._stream(0), 0]))
+
+    def _cuEventRecord(self, event, handle):
+        _require(self._handles[event][0].context is self._context(), INVALID_HANDLE)
+        self._handles[event] = [self._stream(handle), self._stream(handle).mark()]
+
+    def _cuEventSynchronize(self, event):
+        stream, mark = self._handles[event]
+        stream.run_until(mark)
+        self._context()
+
+    # Memory
+
+    def _allocate(self, out, size, kind):
+        _require(size > 0)
+        _require(size <= _CAPACITY, OUT_OF_MEMORY)
+        _put(out, self.memory.allocate(size, kind, self._context().gpu))
+
+    def _release(self, address, kinds):
+        region = self.memory.find(address)
+        _require(region and region.start == address and region.kind in kinds)
+        self._cuCtxSynchronize()
+        self.memory.remove(region)
+
+    def _cuMemAlloc(self, out, size):
+        self._allocate(out, size, "device")
+
+    def _cuMemAllocManaged(self, out, size, flags):
+        self._allocate(out, size, "managed")
+
+    def _cuMemHostAlloc(self, out, size, flags):
+        self._allocate(out, size, "pinned")
+
+    def _cuMemHostRegister(self, address, size, flags):
+        self.memory.add(Region(address, size, "pinned", self._context().gpu, address))
+
+    def _cuMemFree(self, address):
+        self._release(address, ("device", "managed"))
+
+    def _cuMemFreeHost(self, address):
+        self._release(address, ("pinned",))
+
+    _cuMemHostUnregister = _cuMemFreeHost
+
+    def _cuPointerGetAttributes(self, count, codes, places, address):
+        region = self.memory.find(address)
+        answers = collections.defaultdict(int)
+        if region:
+            gpu = self._context().gpu if self._stack() else None
+            is_mapped = region.kind != "device" or region.gpu == gpu
+            answers.update(
+                {2: 1 if region.kind == "pinned" else 2, 3: address * is_mapped, 8: region.kind == "managed"}
+            )
+            answers.update({9: region.gpu, 11: region.start, 12: region.size})
+        asked = zip(
+            (ctypes.c_int32 * count).from_address(codes),
+            (ctypes.c_int64 * count).from_address(places),
+            strict=True,
+        )
+        for code, place in asked:
+            _put(place, answers[code], ctypes.c_int32 if code in (2, 8, 9) else ctypes.c_int64)
+
+    # Copies
+
+    def _copy(self, stream, width, dst_rows, src_rows, dst_is_device=False, src_is_device=False):
+        """The rows are each side's addresses, in rising order."""
+        dst = self.memory.translate(dst_rows[0], dst_rows[-1] + width - dst_rows[0], dst_is_device)
+        src = self.memory.translate(src_rows[0], src_rows[-1] + width - src_rows[0], src_is_device)
+        _require(dst and src)
+        sources = [src + row - src_rows[0] for row in src_rows]
+        if not self.memory.find(src_rows[0]):  # pageable memory is read before the call returns
+            sources = [ctypes.string_at(source, width) for source in sources]
+
+        def move():
+            for row, source in zip(dst_rows, sources, strict=True):
+                ctypes.memmove(dst + row - dst_rows[0], source, width)
+
+        stream.work.append(move)
+        if not self.memory.find(dst_rows[0]):
+            stream.run_until(stream.mark())
+
+    def _cuMemcpyAsync(self, dst, src, size, stream):
+        if size:
+            self._copy(self._stream(stream), size, [dst], [src])
+
+    def _cuMemsetD8Async(self, dst, value, size, stream):
+        backing = self.memory.translate(dst, size, must_be_known=True)
+        _require(backing)
+        self._stream(stream).work.append(lambda: ctypes.memset(backing, value, size))
+
+    def _pitched(self, copy, depth):
+        if 0 in (copy.width, copy.height, depth):
+            return
+        rows, is_device = [], []
+        for side in (copy.dst, copy.src):
+            is_device.append(side.memory_type == CU_MEMORYTYPE_DEVICE)
+            base = side.device if is_device[-1] else side.host
+            plane_rows, z = getattr(side, "height", 0), getattr(side, "z", 0)
+            _require(self.memory.find(base) or not is_device[-1])  # the bias fault
+            _require(side.pitch == 0 or side.x + copy.width <= side.pitch)
+            _require(depth == 1 or side.y + copy.height <= plane_rows)
+            numbers = (
+                (z + plane) * plane_rows + side.y + row
+                for plane in range(depth)
+                for row in range(copy.height)
+            )
+            rows.append([base + side.x + number * side.pitch for number in numbers])
+        self._copy(self._stream(0), copy.width, *rows, *is_device)
+        if not is_device[0]:
+            self._cuStreamSynchronize(0)
+
+    def _cuMemcpy2D(self, copy):
+        self._pitched(CUDA_MEMCPY2D.from_address(copy), 1)
+
+    _cuMemcpy2DUnaligned = _cuMemcpy2D
+
+    def _cuMemcpy3D(self, address):
+        copy = CUDA_MEMCPY3D.from_address(address)
+        self._pitched(copy, copy.depth)
+
+    # Kernels
+
+    def _cuModuleLoadData(self, out, image):
+        _put(out, self._handle((self._context(), ctypes.string_at(image).decode())))
+
+    def _cuModuleGetFunction(self, out, module, name_address):
+        context, ptx = self._handles[module]
+        name = ctypes.string_at(name_address).decode()
+        _require(f".entry {name}(" in ptx, NOT_FOUND)
+        _put(out, self._handle((context, name)))
+
+    def _cuLaunchKernel(
+        self, function, x, y, z, threads, threads_y, threads_z, shared, stream, parameters, extra
+    ):
+        context, name = self._handles[function]
+        _require(context is self._context(), INVALID_HANDLE)
+        _require(0 < x < 2**31 and 0 < y < 2**16 and 0 < threads <= 1024 and z == threads_y == threads_z == 1)
+        parameter = ctypes.string_at(
+            ctypes.c_int64.from_address(parameters).value, kernels.KERNELS[name].parameter_bytes
+        )
+
+        def run():
+            if kernels.run(name, parameter, x, y, threads, self.memory.reachable_from(context.gpu)):
+                context.is_ruined = True
+
+        self._stream(stream).work.append(run)

@@ -1,0 +1,76 @@
+"""The plugin's kernels, emitted for the CPU, with every access checked for bounds and alignment."""
+
+import ctypes
+import functools
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.core.compiler_lock import global_compiler_lock
+
+from offload_plugins.nvptx import kernels
+from offload_plugins.nvptx.emitter import I64, Emitter, Value
+
+KERNELS = {k.name: k for k in (kernels.ROWS_KERNEL, *kernels.BRIEF_KERNELS.values(), *kernels.TILE_KERNELS)}
+_BYTES = ir.IntType(8).as_pointer()
+
+# The words of the `state` array. The reachable regions follow.
+_FAULTS, _SHARED, _SHARED_BYTES, _SINK, _REGION_COUNT, _REGIONS = range(6)
+
+
+@numba.cfunc("int64(CPointer(int64), int64, int64, int64)")
+def _translate(state, address, unit, is_shared):
+    if address % unit == 0:
+        if is_shared and 0 <= address <= state[_SHARED_BYTES] - unit:
+            return state[_SHARED] + address
+        for row in range(_REGIONS, _REGIONS + 3 * state[_REGION_COUNT], 3):
+            if not is_shared and state[row] <= address <= state[row + 1] - unit:
+                return address - state[row] + state[row + 2]
+    state[_FAULTS] += 1
+    return state[_SINK]
+
+
+class _CpuEmitter(Emitter):
+    """`run(parameter, state, blocks_x, blocks_y, threads)` finishes a phase in all of a block's threads before the next."""
+
+    def __init__(self, module, kernel):
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_BYTES, *[I64] * 4]), "run")
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.parameter_bytes, self._state = function.args[:2]
+        blocks_x, blocks_y, threads = (Value(self.builder, argument) for argument in function.args[2:])
+        with self.loop(0, blocks_y) as self.block_y, self.loop(0, blocks_x) as self.block_x:
+            for phase in kernel.phases:
+                with self.loop(0, threads) as self.thread:
+                    phase(self)
+        self.builder.ret_void()
+
+    def pointer(self, address, unit, is_shared):
+        translate = self.builder.inttoptr(
+            I64(_translate.address), ir.FunctionType(I64, [I64] * 4).as_pointer()
+        )
+        arguments = [self._state, address.ir, I64(unit), I64(int(is_shared))]
+        return self.builder.inttoptr(self.builder.call(translate, arguments), _BYTES)
+
+
+@functools.cache
+@global_compiler_lock
+def _compile(name):
+    module = ir.Module()
+    module.triple = binding.get_process_triple()
+    _CpuEmitter(module, KERNELS[name])
+    machine = binding.Target.from_triple(module.triple).create_target_machine(opt=0, jit=True)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
+    engine.finalize_object()
+    return engine, ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)(
+        engine.get_function_address("run")
+    )
+
+
+def run(name, parameter, blocks_x, blocks_y, threads, regions):
+    """Returns how many accesses a GPU would have faulted on."""
+    shared_bytes = KERNELS[name].shared_bytes
+    scratch = np.zeros(shared_bytes + 64, np.uint8)
+    sink = (scratch.ctypes.data + 16) & -16
+    state = np.concatenate([[0, sink + 16, shared_bytes, sink, len(regions)], regions.ravel()])
+    _compile(name)[1](parameter, state.ctypes.data, blocks_x, blocks_y, threads)
+    return state[_FAULTS]

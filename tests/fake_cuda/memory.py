@@ -1,0 +1,78 @@
+"""The fake's address space."""
+
+import bisect
+import ctypes
+import mmap
+from dataclasses import dataclass
+
+import numpy as np
+
+_ARENA_BYTES = 1 << 40
+_PROT_NONE = 0
+
+
+def _reserve_unreadable(nbytes):
+    call = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(("mmap", ctypes.CDLL(None)))
+    return call(0, nbytes, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+
+
+@dataclass
+class Region:
+    start: int
+    size: int
+    kind: str  # device, managed or pinned
+    gpu: int
+    backing: int  # where the host really finds the first byte
+    storage: object = None
+
+
+class Memory:
+    def __init__(self):
+        self._regions = []  # replaced, never changed, since finalisers and other threads come at any time
+        self._next_device_address = _reserve_unreadable(_ARENA_BYTES)
+
+    def allocate(self, size, kind, gpu):
+        storage = np.empty(size + 256, np.uint8)
+        storage[: 1 << 20] = 0xCD
+        start = backing = (storage.ctypes.data + 256) & -256
+        if kind == "device":  # never reused, so a freed address stays unknown
+            start = self._next_device_address
+            self._next_device_address += (size + 4096) & -256
+        self.add(Region(start, size, kind, gpu, backing, storage))
+        return start
+
+    def add(self, region):
+        self._regions = sorted([*self._regions, region], key=lambda each: each.start)
+
+    def remove(self, region):
+        self._regions = [each for each in self._regions if each is not region]
+
+    def find(self, address):
+        regions = self._regions
+        position = bisect.bisect_right(regions, address, key=lambda each: each.start) - 1
+        if position >= 0 and address < regions[position].start + regions[position].size:
+            return regions[position]
+        return None
+
+    def translate(self, address, nbytes, must_be_known=False):
+        """The host address of a range, or None if the driver would refuse it."""
+        region = self.find(address)
+        if region is None:
+            return None if must_be_known else address
+        return (
+            address - region.start + region.backing
+            if address + nbytes <= region.start + region.size
+            else None
+        )
+
+    def reachable_from(self, gpu):
+        """Rows of start, end and backing."""
+        rows = [
+            (r.start, r.start + r.size, r.backing)
+            for r in self._regions
+            if r.kind != "device" or r.gpu == gpu
+        ]
+        return np.array(rows, np.int64).reshape(-1, 3)
+
+    def bytes_in_use(self, kind):
+        return sum(region.size for region in self._regions if region.kind == kind)
