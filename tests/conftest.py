@@ -31,15 +31,9 @@ def route(request):
 @pytest.fixture
 def tiny_thresholds():
     """Small blocks then take the paths of large ones: many chunks, threads, tiles and streaming stores."""
-    gpu = {
-        "smallest_chunk": 700,
-        "engine_bytes": 512,
-        "scratch_bytes": 64,
-        "tile_bytes": 0,
-        "narrow_bytes": 0,
-    }
+    gpu = {"smallest_chunk": 700, "engine_bytes": 512, "small_bytes": 64, "tile_bytes": 0, "many_threads": 2}
     with (
-        machine.overridden(TUNING, **gpu, small_pageable_bytes=0, streaming_bytes=0),
+        machine.overridden(TUNING, **gpu, small_flat_bytes=0, streaming_bytes=0),
         machine.overridden(HOST_TUNING, work_per_thread=256, streaming_bytes=0),
     ):
         yield

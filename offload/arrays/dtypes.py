@@ -73,6 +73,20 @@ def field_runs(dtype: ItemType) -> tuple[tuple[int, int], ...]:
 
 def as_items(value: Any, dtype: ItemType) -> Any:
     """`value` as a host array of `dtype`. Rounding to a float is allowed; any other change of value is not."""
+    if type(value) in (int, float):
+        return _number_as_item(value, repr(value), dtype)
+    if isinstance(value, np.generic) and value.dtype == dtype:
+        return np.asarray(value)
+    return _as_items(value, dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _number_as_item(value: float, spelling: str, dtype: ItemType) -> Any:
+    """The checks take longer than a small fill. `spelling` tells 0.0 from -0.0, and 1 from 1.0."""
+    return _as_items(value, dtype)
+
+
+def _as_items(value: Any, dtype: ItemType) -> Any:
     refuse_objects("fill", dtype)
     if isinstance(dtype, ForeignType):
         return _as_foreign_items(value, dtype)
@@ -100,14 +114,15 @@ def _convert(value: Any, dtype: np.dtype[Any]) -> Any:
     if given.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError("it is complex")
     items = np.asarray(value, dtype)
-    if dtype.kind in "biu" or (dtype.kind in "SUMm" and given.dtype.kind == dtype.kind):
+    if dtype.kind in "SUV" and dtype.isbuiltin != 2:  # 2: registered by a package such as ml_dtypes
+        if np.asarray(value, dtype.kind).itemsize > dtype.itemsize and (
+            dtype.kind == "V" or (items != np.asarray(value, dtype.kind)).any()
+        ):
+            raise ValueError("it is too long")
+    elif dtype.kind in "biu" or (dtype.kind in "Mm" and given.dtype.kind == dtype.kind):
         is_missing = np.isnat(given) if dtype.kind in "Mm" else False
         if not ((items == given) | is_missing).all():
             raise ValueError(f"it would become {items}")
-    elif (
-        dtype.kind in "SUV" and given.dtype.kind in "SU" and np.strings.str_len(given).max() > dtype.itemsize
-    ):
-        raise ValueError("it is too long")
     return items
 
 

@@ -1,7 +1,6 @@
 """Finding where an array lives, and how it is laid out, in the quickest way that its library allows."""
 
 import functools
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +27,7 @@ def _is_a(kind: type, module: str, name: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def reader_for(kind: type) -> Callable[[Any], Described]:
-    if hasattr(kind, "_operand"):
+    if kind is Operand or hasattr(kind, "_operand"):
         return read_own
     if _is_a(kind, "numpy.ma", "MaskedArray"):
         raise TypeError("a masked array would lose its mask; pass `a.filled()` or `a.data`")
@@ -43,7 +42,8 @@ def reader_for(kind: type) -> Callable[[Any], Described]:
     return _read_by_protocol
 
 
-read_own = operator.attrgetter("_operand")
+def read_own(array: Any) -> Operand:
+    return getattr(array, "_operand", array)  # type: ignore[no-any-return]
 
 
 @functools.cache

@@ -41,8 +41,11 @@ def plan_split(split: Split, transfer: Transfer, lead: Side, limit: int) -> None
             if cross and axis == cross:
                 room *= reserved
             if extent > room:
-                # An even cut leaves no sliver; a row is cut at whole cache lines instead.
-                taken = ceil_div(extent, ceil_div(extent, room)) if axis else max(room & -64, min(room, 64))
+                # An even cut leaves no sliver, and a round one keeps lines and tiles whole.
+                taken = ceil_div(extent, ceil_div(extent, room))
+                grain = 64 if axis == 0 else 16
+                if room >= 4 * grain or (room >= grain and (cross or axis == 0)):
+                    taken = min(ceil_div(taken, grain), room // grain) * grain
                 split.count *= ceil_div(extent, taken)
                 room = taken
             room //= taken

@@ -28,6 +28,7 @@ class Operations(Struct):
     copy_flat: int  # (transfer) of one row; without it, `Plugin.copy` is called
     copy_strided: int  # (transfer) of any shape
     copy_batch: int  # (transfers, count) between the same two devices
+    fill: int  # (transfer) for which `repeats_pattern` holds
     wait: int  # (ordinal, stream): return when a caller's stream has finished its work
 
 
@@ -35,7 +36,7 @@ class Plugin(abc.ABC):
     """Set-up, in ordinary Python. A method fails by raising."""
 
     name: str
-    capabilities: frozenset[str] = frozenset()  # of "strided", "batch", "managed", "pinned"
+    capabilities: frozenset[str] = frozenset()  # of "strided", "batch", "fill", "managed", "pinned"
     dlpack_device_type: int | None = None  # None: addresses are opaque, and each device has its own
     has_own_check = False  # it gives `Operations.check`, so the dispatcher need not track its memory
 

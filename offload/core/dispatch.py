@@ -5,14 +5,24 @@ from errno import ENOMEM
 from ..native import call, compiled, helper, libc, local
 from .allocation import allocate_temporary, free_temporary
 from .boxes import narrow, packed_size, via_buffer
-from .checks import check
-from .contract import DONE
+from .checks import check, operations_for
+from .contract import DECLINED, DONE
 from .errors import fail
 from .overlap import may_overlap
 from .routing import route
 from .rows import copy_rows
 from .slots import open_device, slot_of
-from .transfer import HOST, Transfer, add_axis, clone_into, first_byte, is_paged, normalise, place
+from .transfer import (
+    HOST,
+    Transfer,
+    add_axis,
+    clone_into,
+    first_byte,
+    is_paged,
+    normalise,
+    place,
+    repeats_pattern,
+)
 
 _PATTERN_BYTES = 16 << 10
 _SMALL_TEMPORARY = 1 << 20  # above it, the host plugin's huge pages repay a call into Python
@@ -60,17 +70,6 @@ def _copy_via_temporary(transfer: Transfer) -> bool:
 
 
 @helper
-def _fills_device_rows(transfer: Transfer) -> bool:
-    """Whether one short pattern on the host is repeated side by side on a device."""
-    if transfer.src.device != HOST or transfer.dst.device == HOST or transfer.rank < 2 or is_paged(transfer):
-        return False
-    for axis in range(1, transfer.rank):
-        if transfer.src.stride[axis] != 0:
-            return False
-    return transfer.dst.stride[1] == transfer.extent[0] < _PATTERN_BYTES // 16
-
-
-@helper
 def _fill_with_runs(transfer: Transfer) -> bool:
     """Repeat the pattern into a long run first, so that the plugin copies wide rows rather than items."""
     width, items = transfer.extent[0], transfer.extent[1]
@@ -103,6 +102,12 @@ def execute(transfer: Transfer) -> bool:
         return False
     if may_overlap(transfer, transfer.dst, transfer, transfer.src):
         return _changes_nothing(transfer) or _copy_via_temporary(transfer)
-    if _fills_device_rows(transfer):
-        return _fill_with_runs(transfer)
+    if (
+        transfer.dst.device != HOST
+        and transfer.extent[0] <= _PATTERN_BYTES // 16
+        and repeats_pattern(transfer)
+    ):
+        fill = operations_for(transfer).fill
+        outcome = call(fill, transfer) if fill else DECLINED
+        return _fill_with_runs(transfer) if outcome == DECLINED else outcome == DONE
     return route(transfer, 1)

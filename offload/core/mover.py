@@ -3,7 +3,7 @@
 from ..native import Struct, address_of, at, compiled, fence, helper, libc, local, words
 from .boxes import Split, ceil_div, plan_split, take_box
 from .pool import POOL, share_out
-from .rows import copy_rows
+from .rows import copy_rows, square_side, transpose_squares
 from .transfer import (
     Transfer,
     Walk,
@@ -38,6 +38,29 @@ def _read_axis(axis: _Axis, box: Transfer, walk: Walk, number: int) -> None:
 
 
 @helper
+def _move_tile(dst: int, src: int, width: int, along: _Axis, across: _Axis, streaming: bool) -> None:
+    side = square_side(width) if along.dst_stride == width == across.src_stride else 0
+    squares = along.extent // side if side else 0
+    squared_lines = across.extent - across.extent % side if squares else 0
+    for line in range(0, squared_lines, max(side, 1)):
+        transpose_squares(
+            dst + line * across.dst_stride,
+            across.dst_stride,
+            src + line * width,
+            along.src_stride,
+            width,
+            squares,
+        )
+    for line in range(0 if squares * side < along.extent else squared_lines, across.extent):
+        done = squares * side if line < squared_lines else 0
+        first_dst = dst + line * across.dst_stride + done * along.dst_stride
+        first_src = src + line * across.src_stride + done * along.src_stride
+        copy_rows(
+            first_dst, along.dst_stride, first_src, along.src_stride, width, along.extent - done, streaming
+        )
+
+
+@compiled
 def _move_box(box: Transfer, streaming: bool) -> None:
     """Copy on this thread, in tiles over two axes, so that each cache line is used up while it is at hand."""
     cross = cross_axis(box, box.src)
@@ -51,19 +74,18 @@ def _move_box(box: Transfer, streaming: bool) -> None:
     is_tiled = cross != 0
     if along.extent < min(_FEW_ROWS, across.extent) and box.extent[0] <= 64:
         along, across, is_tiled = across, along, True
-    height, length = across.extent, along.extent
+    height, length = tile_height, tile_length = across.extent, along.extent
     if is_tiled:
-        height = min(height, HOST_TUNING.tile_planes)
-        length = HOST_TUNING.tile_rows * HOST_TUNING.tile_planes // height
+        tile_height = min(height, HOST_TUNING.tile_planes)
+        tile_length = HOST_TUNING.tile_rows * (HOST_TUNING.tile_planes // tile_height)
 
     while True:
-        for top in range(0, across.extent, height):
-            for left in range(0, along.extent, length):
-                count = min(length, along.extent - left)
-                for line in range(top, min(top + height, across.extent)):
-                    dst = walk.dst + line * across.dst_stride + left * along.dst_stride
-                    src = walk.src + line * across.src_stride + left * along.src_stride
-                    copy_rows(dst, along.dst_stride, src, along.src_stride, box.extent[0], count, streaming)
+        for top in range(0, height, tile_height):
+            for left in range(0, length, tile_length):
+                along.extent, across.extent = min(tile_length, length - left), min(tile_height, height - top)
+                dst = walk.dst + top * across.dst_stride + left * along.dst_stride
+                src = walk.src + top * across.src_stride + left * along.src_stride
+                _move_tile(dst, src, box.extent[0], along, across, streaming)
         if not advance(walk, box):
             break
     if streaming:

@@ -1,6 +1,6 @@
-"""The host's innermost loops: evenly spaced rows of one width."""
+"""The host's innermost loops: evenly spaced rows of one width, and transposed squares of items."""
 
-from ..native import compiled, helper, inline, move_bytes, prefetch, stream_line
+from ..native import compiled, helper, inline, move_bytes, prefetch, stream_line, transpose_square
 from .tuning import HOST_TUNING
 
 _LINE = 64
@@ -99,3 +99,31 @@ def copy_rows(
     else:
         for row in range(count):
             move_bytes(dst + row * dst_pitch, src + row * src_pitch, width)
+
+
+@helper
+def square_side(unit: int) -> int:
+    """How many items each way `transpose_squares` takes at a time; 0 if it cannot take such items."""
+    if unit in (1, 2, 4):
+        return 16
+    return 8 if unit == 8 else 0
+
+
+@compiled
+def transpose_squares(dst: int, dst_pitch: int, src: int, src_pitch: int, unit: int, count: int) -> None:
+    """Write `count` adjacent squares, which the source holds transposed and one below another."""
+    side = square_side(unit)
+    for _ in range(count):
+        for line in range(side):
+            prefetch(src + line * src_pitch + 2 * _LINE)
+            prefetch(dst + line * dst_pitch + 2 * _LINE)
+        if unit == 1:
+            transpose_square(dst, dst_pitch, src, src_pitch, 1, 16)
+        elif unit == 2:
+            transpose_square(dst, dst_pitch, src, src_pitch, 2, 16)
+        elif unit == 4:
+            transpose_square(dst, dst_pitch, src, src_pitch, 4, 16)
+        else:
+            transpose_square(dst, dst_pitch, src, src_pitch, 8, 8)
+        dst += side * unit
+        src += side * src_pitch

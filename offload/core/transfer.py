@@ -142,6 +142,17 @@ def byte_count(transfer: Transfer) -> int:
     return nbytes
 
 
+@helper
+def repeats_pattern(transfer: Transfer) -> bool:
+    """Whether a normalised Transfer lays one row of the host's side by side, as most fills do."""
+    if transfer.src.device != HOST or transfer.rank < 2 or is_paged(transfer):
+        return False
+    for axis in range(1, transfer.rank):
+        if transfer.src.stride[axis] != 0:
+            return False
+    return transfer.dst.stride[1] == transfer.extent[0]
+
+
 class Span(Struct):
     first: int
     last: int

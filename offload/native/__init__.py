@@ -17,6 +17,7 @@ from .memory import (
     product_overflows,
     spin_hint,
     stream_line,
+    transpose_square,
 )
 from .structs import Atomic, Int32, Struct, Text, Word, at, local, size_of, static, words
 
@@ -49,5 +50,6 @@ __all__ = [
     "spin_hint",
     "static",
     "stream_line",
+    "transpose_square",
     "words",
 ]

@@ -23,7 +23,10 @@ class _PackageStamp:
     _py_file: str
 
     def get_source_stamp(self) -> tuple[bytes, bytes]:
-        return _digest(_CORE), _digest(Path(self._py_file).parent)
+        package = Path(self._py_file).parent
+        while (package.parent / "__init__.py").exists():
+            package = package.parent
+        return _digest(_CORE), _digest(package)
 
 
 class _Storage(caching.CompileResultCacheImpl):  # type: ignore[misc]

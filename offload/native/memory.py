@@ -38,6 +38,30 @@ def stream_line(site: CallSite) -> None:
 
 
 @_operation
+def transpose_square(site: CallSite) -> None:
+    """transpose_square(dst, dst_pitch, src, src_pitch, unit, side): transpose side x side items in registers.
+
+    `unit`, an item's bytes, and `side` are literal powers of two.
+    """
+    builder, (dst, dst_pitch, src, src_pitch, _, _) = site.builder, site.words()
+    unit, side = (kind.literal_value for kind in site.types[-2:])
+    vector, half = ir.VectorType(ir.IntType(8 * unit), side), side // 2
+
+    def line(first: Any, pitch: Any, number: int) -> Any:
+        return pointer(builder, builder.add(first, builder.mul(pitch, I64(number))), vector)
+
+    def interleave(one: Any, other: Any, start: int) -> Any:
+        lanes = [start + lane // 2 + lane % 2 * side for lane in range(side)]
+        return builder.shuffle_vector(one, other, ir.Constant(ir.VectorType(I32, side), lanes))
+
+    lines = [builder.load(line(src, src_pitch, number), align=1) for number in range(side)]
+    for _ in range(half.bit_length()):  # log2(side) perfect shuffles make a transpose
+        lines = [interleave(lines[n], lines[n + half], start) for n in range(half) for start in (0, half)]
+    for number, value in enumerate(lines):
+        builder.store(value, line(dst, dst_pitch, number), align=1)
+
+
+@_operation
 def prefetch(site: CallSite) -> None:
     """prefetch(address): start loading a cache line. Any address is safe."""
     address = pointer(site.builder, site.word(0), _BYTE)

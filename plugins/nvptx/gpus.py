@@ -9,7 +9,7 @@ from offload.native import Struct, Word, helper, libc, local, static
 
 from . import driver
 from .driver import CU_STREAM_LEGACY, ok
-from .kernels import BRIEF_KERNELS, TILE_KERNELS
+from .kernels import SINGLE_BLOCK_KERNELS, TILE_KERNELS
 
 MAX_GPUS = 64
 RING_SLOTS = 4
@@ -38,7 +38,8 @@ class Gpu(Struct):
     context: int
     primary_context: int  # where callers' streams are; the same as `context` unless that is a custom one
     rows_kernel: int  # 0 if kernels cannot be loaded
-    brief_kernels: Annotated[list[int], max(BRIEF_KERNELS) + 1]  # by unit
+    fill_kernel: int
+    single_block_kernels: Annotated[list[int], max(SINGLE_BLOCK_KERNELS) + 1]  # by unit
     tile_kernels: Annotated[list[int], len(TILE_KERNELS)]
     upload: Ring
     download: Ring

@@ -7,9 +7,10 @@ from offload.core.errors import OffloadError, logger
 from offload.native import callback
 
 from . import driver
-from .emitter import Kernel, to_ptx
 from .gpus import Gpu
-from .kernels import BRIEF_KERNELS, ROWS_KERNEL, TILE_FORMS, TILE_KERNELS
+from .kernels import FILL_KERNEL, ROWS_KERNEL, SINGLE_BLOCK_KERNELS, TILE_KERNELS
+from .kernels.emitter import Kernel, to_ptx
+from .kernels.tiles import TILE_FORMS
 
 UNLOADABLE = -1
 
@@ -27,9 +28,10 @@ def _load(kernels: Sequence[Kernel]) -> list[int] | None:
 
 
 def load_rows_kernels(gpu: Gpu) -> None:
-    gpu.rows_kernel, *brief = _load([ROWS_KERNEL, *BRIEF_KERNELS.values()]) or [0]
-    for unit, handle in zip(BRIEF_KERNELS, brief, strict=False):
-        gpu.brief_kernels[unit] = handle
+    if handles := _load([ROWS_KERNEL, FILL_KERNEL, *SINGLE_BLOCK_KERNELS.values()]):
+        gpu.rows_kernel, gpu.fill_kernel, *single_block = handles
+        for unit, handle in zip(SINGLE_BLOCK_KERNELS, single_block, strict=True):
+            gpu.single_block_kernels[unit] = handle
 
 
 @callback

@@ -7,10 +7,10 @@ from offload.native import address_of, compiled, helper
 
 from .driver import CU_STREAM_LEGACY
 from .gpus import GPUS, Gpu, enter, finish, gpu_for, leave, wait_for
-from .launch import enqueue, prepare_kernels
+from .launch import enqueue, enqueue_fill, prepare_kernels
 from .pitched import copy_by_driver
-from .pointers import PAGEABLE, classify
-from .routes import AUTO, DECLINE, DRIVER, KERNEL, STAGED_ON_GPU, choose_route, is_between_gpus
+from .pointers import classify
+from .routes import AUTO, DECLINE, DRIVER, FILL, KERNEL, STAGED_ON_GPU, choose_route, is_between_gpus
 from .staging import copy_staged
 
 
@@ -33,12 +33,7 @@ def _follow_default_streams(gpu: Gpu, transfer: Transfer, route: int) -> bool:
         return False
     if gpu.context != gpu.primary_context:
         return wait_for(gpu)
-    # The driver too reads pageable memory on this thread, where a stream's order does not hold it back.
-    return (
-        route == KERNEL
-        or (route == DRIVER and transfer.src.memory != PAGEABLE)
-        or finish(CU_STREAM_LEGACY, True)
-    )
+    return route in (KERNEL, DRIVER, FILL) or finish(CU_STREAM_LEGACY, True)
 
 
 @helper
@@ -47,6 +42,8 @@ def _take_route(gpu: Gpu, transfers: Transfer, count: int, route: int) -> int:
         return FAILED
     if route == DRIVER:
         return copy_by_driver(transfers)
+    if route == FILL:
+        return DONE if finish(CU_STREAM_LEGACY, enqueue_fill(gpu, transfers, CU_STREAM_LEGACY)) else FAILED
     for number in range(count):
         prepare_kernels(gpu, transfers[number])
     if route == KERNEL:
@@ -77,6 +74,11 @@ def _copy(transfer: Transfer) -> int:
 
 
 @compiled
+def _fill(transfer: Transfer) -> int:
+    return _copy(transfer) if choose_route(gpu_for(transfer), transfer, True) == FILL else DECLINED
+
+
+@compiled
 def _wait(ordinal: int, stream: int) -> int:
     return DONE if stream == CU_STREAM_LEGACY or wait_for(GPUS.by_ordinal[ordinal], stream) else FAILED
 
@@ -87,5 +89,6 @@ def operations() -> Operations:
         copy_flat=address_of(_copy),
         copy_strided=address_of(_copy),
         copy_batch=address_of(_copy_batch),
+        fill=address_of(_fill),
         wait=address_of(_wait),
     )

@@ -107,8 +107,9 @@ def _descend(transfer: Transfer) -> int:
             return DONE if ok(result, "cuMemcpy2DUnaligned") else FAILED
         log_fallback("the driver refused cuMemcpy2DUnaligned: copying row by row")
     result = _try_rung(transfer, 1, False)
-    if result in _REFUSALS and min(transfer.dst.ordinal, transfer.src.ordinal) >= 0:
-        return DECLINED  # the dispatcher goes through the host
+    # The dispatcher then goes through the host, or has each row checked: one may run out of a pinned range.
+    if result in _REFUSALS and (transfer.rank > 1 or min(transfer.dst.ordinal, transfer.src.ordinal) >= 0):
+        return DECLINED
     return DONE if ok(result, "cuMemcpyAsync") else FAILED
 
 

@@ -20,7 +20,7 @@ _AFTER_FORK = "CUDA does not survive a fork; start processes with multiprocessin
 
 class NvptxPlugin(Plugin):
     name = "nvptx"
-    capabilities = frozenset({"strided", "batch", "managed", "pinned"})
+    capabilities = frozenset({"strided", "batch", "fill", "managed", "pinned"})
     dlpack_device_type = DLPACK_CUDA
     has_own_check = True
 

@@ -18,8 +18,9 @@ from .driver import CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST, ok
 PAGEABLE = 0
 CPU_ONLY = 1  # partly pinned, or pinned but not mapped here: the driver or a kernel would trip over it
 PINNED = 2
-DEVICE = 3  # or managed
-DEVICE_UNMAPPED = 4  # another context's, which only the driver's own copies reach
+RING_SLOT = 3  # pinned, and ours
+DEVICE = 4  # or managed
+DEVICE_UNMAPPED = 5  # another context's, which only the driver's own copies reach
 
 
 class Attributes(Struct):

@@ -1,17 +1,30 @@
 """Which route a checked Transfer takes. The thresholds are in `tuning`."""
 
+from offload.core.boxes import packed_size
 from offload.core.contract import note_route
-from offload.core.transfer import HOST, WIDE_ROW, Transfer, byte_count, cross_axis
+from offload.core.pool import POOL
+from offload.core.transfer import (
+    HOST,
+    WIDE_ROW,
+    Side,
+    Transfer,
+    byte_count,
+    cross_axis,
+    regular_rank,
+    repeats_pattern,
+)
 from offload.native import Text, compiled, helper
 
 from .gpus import Gpu
+from .kernels.rows import LONGEST_PATTERN, SKEWED
 from .launch import can_launch
 from .pitched import pitched_rank
-from .pointers import CPU_ONLY, PAGEABLE, PINNED
+from .pointers import CPU_ONLY, DEVICE, PAGEABLE, PINNED
+from .shapes import unit_for
 from .tuning import TUNING
 
 # In a batch, the greatest of its Transfers' routes serves them all.
-AUTO, KERNEL, STAGED_ON_GPU, STAGED, DRIVER, DECLINE = range(6)
+AUTO, KERNEL, STAGED_ON_GPU, STAGED, DRIVER, FILL, DECLINE = range(7)
 BY_NAME = {"auto": AUTO, "driver": DRIVER, "kernel": KERNEL, "staged": STAGED}
 
 
@@ -22,8 +35,18 @@ def is_between_gpus(transfer: Transfer) -> bool:
 
 
 @compiled
+def uses_bus_badly(transfer: Transfer) -> bool:
+    """Whether a kernel would reach for host memory in small, scattered or repeated pieces."""
+    if transfer.rank == 1 or byte_count(transfer) < TUNING.small_bytes:
+        return False
+    unit = unit_for(transfer)
+    is_broadcast = packed_size(transfer) < byte_count(transfer)
+    return SKEWED < unit < TUNING.bus_unit or is_broadcast or cross_axis(transfer, transfer.src) != 0
+
+
+@compiled
 def _take(route: int, transfer: Transfer, reason: Text) -> int:
-    if route == KERNEL:
+    if route in (KERNEL, FILL):
         note_route(transfer, "kernel", reason)
     elif route == DRIVER:
         note_route(transfer, "driver", reason)
@@ -37,30 +60,60 @@ def _take(route: int, transfer: Transfer, reason: Text) -> int:
 
 
 @helper
-def _choose_for_pinned(transfer: Transfer, is_alone: bool) -> int:
-    is_upload, width = transfer.src.ordinal == HOST, transfer.extent[0]
-    if byte_count(transfer) < TUNING.narrow_bytes:
-        return _take(KERNEL, transfer, "a small block in pinned memory")
-    if (
-        is_upload
-        and transfer.rank > 1
-        and transfer.src.stride[transfer.rank - 1] * transfer.src.stride[1] == 0
-    ):
-        return _take(STAGED, transfer, "a broadcast source should cross the bus only once")
+def _longest_run(transfer: Transfer, side: Side) -> int:
+    """How many of one side's bytes are adjacent, whatever the other side does."""
+    run, grew = transfer.extent[0], True
+    while grew:
+        grew = False
+        for axis in range(1, regular_rank(transfer)):
+            if abs(side.stride[axis]) == run and transfer.extent[axis] > 1:
+                run, grew = run * transfer.extent[axis], True
+    return run
+
+
+@helper
+def _choose_for_pinned(transfer: Transfer, is_one_call: bool) -> int:
+    is_upload, nbytes = transfer.src.ordinal == HOST, byte_count(transfer)
     host = transfer.src if is_upload else transfer.dst
-    narrow = TUNING.narrow_upload_width if is_upload else TUNING.narrow_download_width
-    if width < narrow or cross_axis(transfer, transfer.src):
-        for axis in range(1, transfer.rank):
-            if abs(host.stride[axis]) == width and width * transfer.extent[axis] >= narrow:
-                return _take(
-                    STAGED_ON_GPU, transfer, "the pinned side is in order, and the GPU rearranges it"
-                )
-    if width < narrow:
+    run, has_many_threads = _longest_run(transfer, host), POOL.size >= TUNING.many_threads
+    if is_upload:
+        is_narrow = has_many_threads and run < TUNING.narrow_upload
+        suits_driver = nbytes >= TUNING.driver_upload_bytes and run >= TUNING.driver_upload_width
+    else:
+        is_narrow = run < (TUNING.narrow_download if has_many_threads else TUNING.narrow_download_alone)
+        suits_driver = run >= WIDE_ROW and abs(host.stride[1]) < TUNING.driver_download_pitch
+
+    if is_narrow and nbytes >= TUNING.small_bytes:
         return _take(STAGED, transfer, "the bus is slow for narrow rows, so threads pack them")
-    wide = TUNING.driver_upload_width if is_upload else TUNING.driver_download_width
-    if is_alone and width >= wide and pitched_rank(transfer) == transfer.rank:
+    if is_one_call and suits_driver:
         return _take(DRIVER, transfer, "wide rows of pinned memory")
+    if uses_bus_badly(transfer):
+        return _take(
+            STAGED_ON_GPU, transfer, "it crosses the bus in the host's order, and the GPU rearranges it"
+        )
     return _take(KERNEL, transfer, "the GPU reaches pinned memory directly")
+
+
+@helper
+def _choose_by_speed(transfer: Transfer, is_alone: bool) -> int:
+    """For memory that every route can serve, but for the kernel if it is pageable."""
+    lesser_memory, nbytes = min(transfer.dst.memory, transfer.src.memory), byte_count(transfer)
+    crosses_bus = lesser_memory < DEVICE and HOST in (transfer.dst.ordinal, transfer.src.ordinal)
+    is_one_call = is_alone and pitched_rank(transfer) == transfer.rank
+    if (
+        is_one_call
+        and transfer.rank == 1
+        and (lesser_memory != PAGEABLE or nbytes <= TUNING.small_flat_bytes)
+    ):
+        return _take(DRIVER, transfer, "a flat copy")
+    if not crosses_bus:
+        return _take(KERNEL, transfer, "both sides are in the GPU's reach")
+    most_rows = TUNING.few_pageable_rows if transfer.dst.memory == PAGEABLE else TUNING.few_rows
+    if is_one_call and nbytes <= TUNING.small_bytes and nbytes // transfer.extent[0] <= most_rows:
+        return _take(DRIVER, transfer, "a small block of few rows")
+    if lesser_memory == PAGEABLE:
+        return _take(STAGED, transfer, "pageable memory goes through pinned slots")
+    return _choose_for_pinned(transfer, is_one_call)
 
 
 @compiled
@@ -68,8 +121,6 @@ def choose_route(gpu: Gpu, transfer: Transfer, is_alone: bool) -> int:
     """`is_alone` is False in a batch, which a call of the driver for each block would slow down."""
     is_flat, preferred = transfer.rank == 1, TUNING.preferred_route
     lesser_memory = min(transfer.dst.memory, transfer.src.memory)
-    crosses_bus = min(transfer.dst.ordinal, transfer.src.ordinal) == HOST
-
     if is_between_gpus(transfer):
         if is_flat or preferred == DRIVER or (transfer.extent[0] >= WIDE_ROW and pitched_rank(transfer) > 1):
             return _take(DRIVER, transfer, "two GPUs")
@@ -79,19 +130,15 @@ def choose_route(gpu: Gpu, transfer: Transfer, is_alone: bool) -> int:
         return _take(route, transfer, "the host memory is only partly pinned")
     if not can_launch(gpu, transfer):
         return _take(DRIVER, transfer, "kernels are not loaded, or cannot reach the memory")
+
+    is_short_pattern = repeats_pattern(transfer) and transfer.extent[0] <= LONGEST_PATTERN
+    if is_alone and is_short_pattern and transfer.src.memory == PAGEABLE and preferred in (AUTO, KERNEL):
+        return _take(FILL, transfer, "a short pattern travels with the kernel")
+    can_stage = HOST in (transfer.dst.ordinal, transfer.src.ordinal)
     if (
         preferred == DRIVER
-        or (preferred == STAGED and crosses_bus)
+        or (preferred == STAGED and can_stage)
         or (preferred == KERNEL and lesser_memory >= PINNED)
     ):
         return _take(preferred, transfer, "OFFLOAD_NVPTX_ROUTE asks for it")
-
-    if lesser_memory == PAGEABLE:
-        if is_flat and is_alone and transfer.extent[0] <= TUNING.small_pageable_bytes:
-            return _take(DRIVER, transfer, "a small flat copy")
-        return _take(STAGED, transfer, "pageable memory goes through pinned slots")
-    if is_flat and is_alone:
-        return _take(DRIVER, transfer, "a flat copy")
-    if lesser_memory == PINNED and crosses_bus:
-        return _choose_for_pinned(transfer, is_alone)
-    return _take(KERNEL, transfer, "both sides are in the GPU's reach")
+    return _choose_by_speed(transfer, is_alone)

@@ -28,9 +28,9 @@ from offload.native import Struct, Word, address_of, at, compiled, helper, libc,
 from . import driver
 from .driver import CUDA_SUCCESS, ok
 from .gpus import RING_SLOTS, Gpu, Ring, Slot, finish
-from .kernels import SKEWED
-from .launch import enqueue, unit_for
-from .pointers import PINNED
+from .launch import enqueue
+from .pointers import DEVICE, RING_SLOT
+from .routes import uses_bus_badly
 from .tuning import TUNING
 
 SLOT_BYTES = 4 << 20
@@ -86,20 +86,11 @@ def _deal(slot: Slot, feed: _Feed) -> None:
             return
         pack, unpack = _packs(slot)[slot.parts], _unpacks(slot)[slot.parts]
         via_buffer(pack, unpack, box, HOST, slot.pinned + start)
-        pack.dst.memory = unpack.src.memory = PINNED
+        pack.dst.memory = unpack.src.memory = DEVICE if feed.by_gpu_alone else RING_SLOT
         slot.parts, slot.nbytes = slot.parts + 1, start + packed_size(box)
         feed.box_number += 1
         if feed.box_number == feed.split.count:
             _open_next(feed)
-
-
-@helper
-def _uses_bus_badly(leg: Transfer) -> bool:
-    if leg.rank == 1 or byte_count(leg) < TUNING.scratch_bytes:
-        return False
-    unit = unit_for(leg)
-    is_narrow = unit != SKEWED and unit < TUNING.scratch_below_unit
-    return is_narrow or packed_size(leg) < byte_count(leg) or cross_axis(leg, leg.src) != 0
 
 
 @helper
@@ -147,7 +138,7 @@ def _hop(gpu: Gpu, slot: Slot, dst: int, src: int) -> bool:
     hop = local(Transfer)
     place(hop.dst, HOST, dst)
     place(hop.src, HOST, src)
-    hop.dst.memory = hop.src.memory = PINNED
+    hop.dst.memory = hop.src.memory = RING_SLOT
     set_row(hop, slot.nbytes)
     return enqueue(gpu, hop, 1, slot.stream)
 
@@ -159,7 +150,7 @@ def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bo
     gpu_legs = _unpacks(slot) if feed.is_upload else _packs(slot)
     wants_hop = False
     for number in range(slot.parts):
-        wants_hop = wants_hop or _uses_bus_badly(gpu_legs[number])
+        wants_hop = wants_hop or uses_bus_badly(gpu_legs[number])
     hops = wants_hop and not feed.by_gpu_alone and _has_scratch(slot)
     # One stream keeps chunks from sharing the bus; a second lets a chunk's kernel run beside the next one's hop.
     slot.stream = ring.streams[turn % 2 if hops or feed.by_gpu_alone or TUNING.two_streams else 0]
@@ -170,7 +161,7 @@ def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bo
         started = enqueue(gpu, _packs(slot), slot.parts, slot.stream)
         started = started and enqueue(gpu, _unpacks(slot), slot.parts, slot.stream)
     elif feed.is_upload:
-        move(_packs(slot), slot.parts, TUNING.stream_into_slots)
+        move(_packs(slot), slot.parts, False)
         started = not hops or _hop(gpu, slot, slot.scratch, slot.pinned)
         started = started and enqueue(gpu, gpu_legs, slot.parts, slot.stream)
     else:

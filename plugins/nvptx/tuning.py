@@ -5,44 +5,48 @@ from offload.native import Struct, static
 
 class _Tuning(Struct):
     preferred_route: int
-    small_pageable_bytes: int
+    small_bytes: int
+    small_flat_bytes: int
+    few_rows: int
+    few_pageable_rows: int
+    many_threads: int
+    narrow_upload: int
+    narrow_download: int
+    narrow_download_alone: int
+    driver_upload_bytes: int
     driver_upload_width: int
-    driver_download_width: int
-    narrow_upload_width: int
-    narrow_download_width: int
-    narrow_bytes: int
+    driver_download_pitch: int
     smallest_chunk: int
     largest_chunk: int
     chunks: int
     engine_bytes: int
-    scratch_bytes: int
-    scratch_below_unit: int
-    stream_into_slots: int
+    bus_unit: int
     streaming_bytes: int
     two_streams: int
     skewed_below_unit: int
     skewed_width: int
     tile_bytes: int
-    brief_bytes: int
 
 
 TUNING = static(_Tuning)
-TUNING.small_pageable_bytes = 128 << 10
-TUNING.driver_upload_width = 4096
-TUNING.driver_download_width = 2048
-TUNING.narrow_upload_width = 32
-TUNING.narrow_download_width = 64
-TUNING.narrow_bytes = 32 << 10
+TUNING.small_bytes = 32 << 10
+TUNING.small_flat_bytes = 64 << 10
+TUNING.few_rows = 128
+TUNING.few_pageable_rows = 24
+TUNING.many_threads = 8
+TUNING.narrow_upload = 32
+TUNING.narrow_download = 256
+TUNING.narrow_download_alone = 8
+TUNING.driver_upload_bytes = 48 << 20
+TUNING.driver_upload_width = 1024
+TUNING.driver_download_pitch = 1 << 20
 TUNING.smallest_chunk = 512 << 10
 TUNING.largest_chunk = 4 << 20
 TUNING.chunks = 8
-TUNING.engine_bytes = 256 << 10
-TUNING.scratch_bytes = 32 << 10
-TUNING.scratch_below_unit = 4
-TUNING.stream_into_slots = 0
+TUNING.engine_bytes = 1 << 20
+TUNING.bus_unit = 4
 TUNING.streaming_bytes = 24 << 20
 TUNING.two_streams = 0
 TUNING.skewed_below_unit = 4
 TUNING.skewed_width = 64
 TUNING.tile_bytes = 16 << 10
-TUNING.brief_bytes = 512

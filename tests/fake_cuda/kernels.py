@@ -9,9 +9,17 @@ from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from offload_plugins.nvptx import kernels
-from offload_plugins.nvptx.emitter import I64, Emitter, Value
+from offload_plugins.nvptx.kernels.emitter import I64, Emitter, Value
 
-KERNELS = {k.name: k for k in (kernels.ROWS_KERNEL, *kernels.BRIEF_KERNELS.values(), *kernels.TILE_KERNELS)}
+KERNELS = {
+    k.name: k
+    for k in (
+        kernels.ROWS_KERNEL,
+        kernels.FILL_KERNEL,
+        *kernels.SINGLE_BLOCK_KERNELS.values(),
+        *kernels.TILE_KERNELS,
+    )
+}
 _BYTES = ir.IntType(8).as_pointer()
 
 # The words of the `state` array. The reachable regions follow.

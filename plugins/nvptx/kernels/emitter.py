@@ -1,14 +1,14 @@
 """A small language for writing kernels as Python that emits LLVM IR, and its translation to PTX.
 
-Every `Value` is a 64-bit integer or a condition. All that is particular to the GPU is in `GpuEmitter`,
-so another `Emitter` can run the same kernels on the CPU.
+A `Value` is a 64-bit integer, a condition, or a loaded unit. Comparisons look at the low 32 bits, the GPU's
+native width, so they are for counts and not for addresses. All that is particular to the GPU is in
+`GpuEmitter`, so another `Emitter` can run the same kernels on the CPU.
 """
 
 import abc
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import binding, ir
@@ -21,11 +21,19 @@ _OLDEST_GPU = "sm_70"
 _GLOBAL_SPACE, _SHARED_SPACE = 1, 3
 
 
-def _operator(instruction: str, *prefix: str) -> Callable[["Value", "Value | int"], "Value"]:
+def _operator(instruction: str) -> Callable[["Value", "Value | int"], "Value"]:
     def apply(left: "Value", right: "Value | int") -> "Value":
-        return Value(left.builder, getattr(left.builder, instruction)(*prefix, left.ir, unwrap(right)))
+        return Value(left.builder, getattr(left.builder, instruction)(left.ir, unwrap(right)))
 
     return apply
+
+
+def _comparison(relation: str) -> Callable[["Value", "Value | int"], "Value"]:
+    def compare(left: "Value", right: "Value | int") -> "Value":
+        halves = (left.builder.trunc(unwrap(each), I32) for each in (left, right))
+        return Value(left.builder, left.builder.icmp_signed(relation, *halves))
+
+    return compare
 
 
 class Value:
@@ -41,11 +49,11 @@ class Value:
     __rshift__ = _operator("lshr")  # shifts in zeros
     __floordiv__ = _operator("udiv")
     __mod__ = _operator("urem")
-    __lt__ = _operator("icmp_signed", "<")
-    __le__ = _operator("icmp_signed", "<=")
-    __gt__ = _operator("icmp_signed", ">")
-    __ge__ = _operator("icmp_signed", ">=")
-    equals = _operator("icmp_signed", "==")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
 
     def __neg__(self) -> "Value":
         return Value(self.builder, self.builder.neg(self.ir))
@@ -59,6 +67,9 @@ class Value:
     def assume_32_bits(self) -> "Value":
         """Lets the compiler use the GPU's native width."""
         return self & 0xFFFF_FFFF
+
+    def low_byte(self) -> "Value":
+        return Value(self.builder, self.builder.trunc(self.ir, _unit_type(1)))
 
 
 def unwrap(value: Value | int) -> Any:
@@ -103,14 +114,14 @@ class Parameter:
         return Value(builder, builder.load(builder.bitcast(field, I64.as_pointer()), align=8))
 
 
-@dataclass(frozen=True)
 class Kernel:
     """Its phases run in order, with a barrier between them. Only shared memory carries over."""
 
-    name: str
-    phases: tuple[Callable[["Emitter"], None], ...]
-    parameter_bytes: int
-    shared_bytes: int = 0
+    def __init__(
+        self, name: str, *phases: Callable[["Emitter"], None], parameter_bytes: int, shared_bytes: int = 0
+    ) -> None:
+        self.name, self.phases = name, phases
+        self.parameter_bytes, self.shared_bytes = parameter_bytes, shared_bytes
 
 
 def _unit_type(unit: int) -> Any:
@@ -142,6 +153,11 @@ class Emitter(abc.ABC):
 
     def select(self, condition: Value, if_true: Value | int, if_false: Value | int) -> Value:
         return Value(self.builder, self.builder.select(condition.ir, unwrap(if_true), unwrap(if_false)))
+
+    def join(self, low: Value, high: Value) -> Value:
+        """Two integers as one unit of 16 bytes."""
+        unit = self.builder.insert_element(ir.Constant(_unit_type(16), ir.Undefined), low.ir, I32(0))
+        return Value(self.builder, self.builder.insert_element(unit, high.ir, I32(1)))
 
     def _typed(self, address: Value, unit: int, is_shared: bool) -> Any:
         pointer = self.pointer(address, unit, is_shared)

@@ -1,0 +1,99 @@
+"""Kernels that transpose through shared memory, so that both their reads and their writes are coalesced."""
+
+import ctypes
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from offload.native import Struct, helper
+
+from .axes import THREADS, UNITS, Axes, Axis, divide, locate
+from .emitter import Emitter, Kernel, Value
+
+
+class TileShape(Struct):
+    """Blocks count through `axes`, of which the first two are the tiles along `across` and `along`."""
+
+    dst: int
+    src: int
+    along: Axis  # the destination's fastest
+    across: Axis  # the source's
+    rank: int
+    axes: Axes
+
+
+@dataclass(frozen=True)
+class _Tile:
+    unit: int
+    along: int
+    across: int
+
+    @property
+    def pitch(self) -> int:
+        """Of shared memory's lines, which run across. An odd number of banks keeps a column free of conflicts."""
+        bank = max(self.unit, 4)
+        return (self.across * self.unit // bank | 1) * bank
+
+    def _items(self, k: Emitter, is_reading: bool) -> Iterator[tuple[Value, Value, Value]]:
+        """This thread's items: the global address, the shared one, and whether it is inside the block."""
+        shape = k.parameter(TileShape)
+        _, dst, src = locate(k, shape, k.block_x, shape.dst, shape.src)
+        rest, tile_across = divide(k.block_x, shape.axes[0])
+        _, tile_along = divide(rest, shape.axes[1])
+
+        # Neighbouring threads take neighbouring items of the side that this phase touches.
+        lanes = min(self.across if is_reading else self.along, THREADS)
+        fast, slow = (k.thread % lanes, lanes), (k.thread // lanes, THREADS // lanes)
+        (along, along_step), (across, across_step) = (slow, fast) if is_reading else (fast, slow)
+        along_stride = shape.along.src_stride if is_reading else shape.along.dst_stride
+        across_stride = shape.across.src_stride if is_reading else shape.across.dst_stride
+        first = (src if is_reading else dst) + along * along_stride + across * across_stride
+        first_shared = along * self.pitch + across * self.unit
+        along_left = shape.along.extent - tile_along * self.along - along
+        across_left = shape.across.extent - tile_across * self.across - across
+        for down in range(0, self.along, along_step):
+            for right in range(0, self.across, across_step):
+                yield (
+                    first + (down * along_stride + right * across_stride),
+                    first_shared + (down * self.pitch + right * self.unit),
+                    (along_left > down) & (across_left > right),
+                )
+
+    def move(self, k: Emitter, *, is_reading: bool) -> None:
+        items = list(self._items(k, is_reading))
+        values = [
+            k.load(address if is_reading else shared, self.unit, only_if=inside, is_shared=not is_reading)
+            for address, shared, inside in items
+        ]
+        for (address, shared, inside), value in zip(items, values, strict=True):
+            k.store(shared if is_reading else address, self.unit, value, only_if=inside, is_shared=is_reading)
+
+    def kernel(self) -> Kernel:
+        phases = tuple(functools.partial(self.move, is_reading=is_reading) for is_reading in (True, False))
+        name = f"tiles_{self.unit}_{self.along}x{self.across}"
+        return Kernel(
+            name, *phases, parameter_bytes=ctypes.sizeof(TileShape), shared_bytes=self.along * self.pitch
+        )
+
+
+TILE_FORMS = 5  # for each unit: square, and two thinner ones each way, for blocks such as RGB planes
+
+
+@helper
+def tile_items(unit: int) -> int:
+    return 4096 if unit <= 4 else 1024
+
+
+@helper
+def tile_along(unit: int, form: int) -> int:
+    """A tile's length along the destination's fastest axis; it grows with `form`."""
+    if form == 2:
+        return 64 if unit <= 4 else 32
+    return 4 << 2 * form if form < 2 else tile_items(unit) // (4 << 2 * (4 - form))
+
+
+TILE_KERNELS = tuple(
+    _Tile(unit, tile_along(unit, form), tile_items(unit) // tile_along(unit, form)).kernel()
+    for unit in UNITS
+    for form in range(TILE_FORMS)
+)

@@ -1,0 +1,281 @@
+"""The NVPTX plugin: its routes, the ladder, and what it does when the driver refuses or fails."""
+
+import contextlib
+import ctypes
+import logging
+
+import numpy as np
+import pytest
+from blocks import check_random_copies, mirrored_array
+from machine import FAKE, GPU, GPU_STATE, PLACES, cuda, intercepted, overridden, raw_cuda
+
+import offload
+from offload.native import Word
+from offload_plugins.nvptx import driver, routes
+from offload_plugins.nvptx.driver import CUDA_ERROR_INVALID_VALUE, CUDA_MEMCPY2D, CUDA_MEMCPY3D
+from offload_plugins.nvptx.tuning import TUNING
+
+CUDA_ERROR_UNKNOWN = 999
+LADDER = ["cuMemcpy3D_v2", "cuMemcpy2D_v2", "cuMemcpy2DUnaligned_v2", "cuMemcpyAsync"]
+WINDOW = np.s_[1:4, 2:7, 3:10]
+DIRECTIONS = [("gpu", "host"), ("host", "gpu"), ("gpu", "pinned"), ("pinned", "gpu"), ("gpu", "gpu")]
+needs_two_gpus = pytest.mark.skipif("other-gpu" not in PLACES, reason="needs two GPUs")
+
+
+def preferring(route):
+    return overridden(TUNING, preferred_route=route)
+
+
+@contextlib.contextmanager
+def window_copy(dst_place, src_place, shape=(5, 8, 13), window=WINDOW):
+    """Yields the copy to make, and checks the result afterwards."""
+    memory, dst, expected_dst = mirrored_array(dst_place, shape, "u1")
+    _, src, expected_src = mirrored_array(src_place, (*shape[:-1], shape[-1] + 2), "u1")
+    yield lambda: offload.copy(dst[window], src[window])
+    expected_dst[window] = expected_src[window]
+    memory.check()
+
+
+@pytest.mark.parametrize(("dst_place", "src_place"), DIRECTIONS)
+@pytest.mark.parametrize(
+    ("refused", "expected_calls"),
+    [(0, [1, 0, 0, 0]), (1, [1, 3, 0, 0]), (2, [1, 1, 3, 0]), (3, [1, 1, 1, 15])],
+)
+def test_the_ladder_ends_at_one_copy_per_row(dst_place, src_place, refused, expected_calls, caplog):
+    caplog.set_level(logging.DEBUG, "offload")
+    with window_copy(dst_place, src_place) as copy, contextlib.ExitStack() as stack:
+        stack.enter_context(preferring(routes.DRIVER))
+        answers = [CUDA_ERROR_INVALID_VALUE] * refused + [None] * (4 - refused)
+        calls = [
+            stack.enter_context(intercepted(symbol, lambda *_, answer=answer: answer))
+            for symbol, answer in zip(LADDER, answers, strict=True)
+        ]
+        copy()
+    assert list(map(len, calls)) == expected_calls
+    assert len(caplog.messages) == refused
+
+
+def test_the_driver_gets_folded_pointers_and_sound_pitches():
+    sides = []
+
+    def note(struct):
+        def answer(address, *_):
+            copy = struct.from_address(address)
+            sides.extend(
+                (side.x + side.y + getattr(side, "z", 0), side.pitch >= copy.width)
+                for side in (copy.dst, copy.src)
+            )
+
+        return answer
+
+    with (
+        preferring(routes.DRIVER),
+        intercepted(LADDER[0], note(CUDA_MEMCPY3D)),
+        intercepted(LADDER[1], note(CUDA_MEMCPY2D)),
+    ):
+        check_random_copies(14, "gpu", "host", count=60, items=200)
+    assert set(sides) == {(0, True)}
+
+
+def test_other_errors_are_reported_and_not_retried():
+    with window_copy("gpu", "host") as copy, preferring(routes.DRIVER):
+        with (
+            intercepted(LADDER[0], lambda *_: CUDA_ERROR_UNKNOWN),
+            intercepted(LADDER[1]) as planes,
+            pytest.raises(offload.OffloadError, match="copy: cuMemcpy3D failed with CUDA_ERROR_UNKNOWN"),
+        ):
+            copy()
+        assert not planes
+        copy()
+
+
+@pytest.mark.parametrize(("dst_place", "src_place"), [("gpu", "host"), ("host", "gpu")])
+@pytest.mark.parametrize(
+    "symbol",
+    [
+        "cuPointerGetAttributes",
+        "cuCtxPushCurrent_v2",
+        "cuLaunchKernel",
+        "cuEventRecord",
+        "cuEventSynchronize",
+    ],
+)
+def test_a_failure_while_staging_is_reported_and_the_next_copy_works(
+    dst_place, src_place, symbol, tiny_thresholds
+):
+    with window_copy(dst_place, src_place, (300, 80), np.s_[:, 1:70]) as copy, preferring(routes.STAGED):
+        with (
+            intercepted(symbol, lambda *_: CUDA_ERROR_UNKNOWN if len(calls) == 2 else None) as calls,
+            pytest.raises(offload.OffloadError, match=symbol.removesuffix("_v2")),
+        ):
+            copy()
+        copy()
+
+
+@needs_two_gpus
+def test_a_refused_pair_of_gpus_goes_through_the_host(caplog):
+    caplog.set_level(logging.DEBUG, "offload")
+    with window_copy("gpu", "other-gpu", (5, 400), np.s_[:, :300]) as copy, contextlib.ExitStack() as stack:
+        stack.enter_context(preferring(routes.AUTO))
+        stack.enter_context(overridden(TUNING, small_bytes=0))
+        for symbol in LADDER:
+            stack.enter_context(intercepted(symbol, lambda *_: driver.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED))
+        copy()
+    assert "through the host" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize(
+    ("dst_place", "src_place", "columns", "route"),
+    [
+        ("gpu", "host", np.s_[:500], "staged"),
+        ("host", "gpu", np.s_[:], "staged"),
+        ("gpu", "pinned", np.s_[:], "driver"),
+        ("gpu", "pinned", np.s_[:512], "kernel"),
+        ("pinned", "gpu", np.s_[:512], "driver"),
+        ("pinned", "gpu", np.s_[::2], "staged"),
+        ("gpu", "managed", np.s_[::2], "kernel"),
+        ("gpu", "host-device", np.s_[:], "relay"),
+        ("opaque", "host", np.s_[:9], "rows"),
+    ],
+)
+def test_the_route_follows_the_memory_and_the_shape(dst_place, src_place, columns, route):
+    dst, src = (
+        offload.empty((512, 1024), "u1", **PLACES[place])[:, columns] for place in (dst_place, src_place)
+    )
+    with preferring(routes.AUTO):
+        assert offload.explain(dst, src).route == route
+
+
+@pytest.mark.parametrize("pinned_part", [np.s_[:8192], np.s_[8192:], np.s_[4096:8192]])
+def test_partly_registered_memory(pinned_part, route):
+    storage = np.zeros(5 * 4096, "u1")
+    host = storage[-storage.ctypes.data % 4096 :][: 4 * 4096]
+    host[:] = np.arange(host.size) % 251
+    assert cuda("cuMemHostRegister_v2", host[pinned_part].ctypes.data, host[pinned_part].size, 3) == 0
+    try:
+        for view in (host, host.reshape(4, -1)[:, 100:], host[2000:].reshape(8, -1)[::-1]):
+            expected = view.copy()
+            there = offload.to_device(view, device=GPU)
+            view[...] = 0
+            offload.copy(view, there)
+            assert np.array_equal(view, expected)
+    finally:
+        assert cuda("cuMemHostUnregister", host[pinned_part].ctypes.data) == 0
+
+
+def test_the_callers_context_is_left_as_it_was(route):
+    before, after = Word(), Word()
+    raw_cuda("cuCtxGetCurrent", before)
+    check_random_copies(15, "gpu", "host", count=5, items=200)
+    raw_cuda("cuCtxGetCurrent", after)
+    assert before.value == after.value
+
+
+def test_the_custom_context(run_python):
+    script = """
+        import machine, numpy as np, offload
+        from blocks import check_random_copies
+        from offload.native import Word
+        for places in [("gpu", "host"), ("pinned", "gpu"), ("gpu", "gpu")]:
+            check_random_copies(1, *places, count=10, items=5000)
+        theirs = Word()
+        machine.cuda("cuMemAlloc_v2", theirs, 1 << 20)
+        machine.cuda("cuMemsetD8Async", theirs.value, 3, 1 << 20, 0)
+        gpu = machine.GPU_STATE.by_ordinal[0]
+        print(gpu.context != gpu.primary_context, offload.to_host(offload.from_pointer(theirs.value, (1024, 1024), "u1")[:, 5:9]).sum())
+    """
+    assert run_python(script, OFFLOAD_CUDA_CONTEXT="custom") == f"True {3 * 4096}"
+
+
+@pytest.mark.parametrize("symbol", ["cuModuleLoadData", "cuMemHostAlloc", "cuStreamCreate"])
+def test_slower_routes_serve_without_kernels_or_staging(run_python, symbol):
+    script = f"""
+        import machine, numpy as np, offload
+        from blocks import check_random_copies
+        with machine.intercepted("{symbol}", lambda *_: 2) as calls:
+            for places in [("gpu", "host"), ("host", "gpu"), ("gpu", "gpu")]:
+                check_random_copies(2, *places, count=20, items=500)
+        print(bool(calls))
+    """
+    assert run_python(script) == "True"
+
+
+def test_staging_memory_is_bounded(run_python):
+    script = """
+        import machine, numpy as np, offload
+        host, there = np.ones((12_000, 12_800), "u1"), offload.empty((12_000, 12_800), "u1")
+        with machine.intercepted("cuMemHostAlloc") as pinned, machine.intercepted("cuMemAlloc_v2") as scratch:
+            offload.copy(there, host[::-1])
+            offload.copy(host, there[::-1])
+        print(sum(call[1] for call in pinned + scratch))
+    """
+    assert 0 < int(run_python(script)) <= 128 << 20
+
+
+@pytest.mark.skipif(FAKE is not None, reason="needs a real GPU")
+def test_spans_beyond_32_bits(route):
+    array = offload.empty((5, 2**30 + 8), "u1", device=GPU)
+    offload.fill(array, 1)
+    offload.copy(array[:, -3:], np.arange(15, dtype="u1").reshape(5, 3))
+    offload.copy(array[:2, :-4], array[3:, 4:])
+    assert offload.to_host(array[:2, -9:]).tolist() == [
+        [1, 1, 9, 10, 11, 1, 0, 1, 2],
+        [1, 1, 12, 13, 14, 1, 3, 4, 5],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_accepted"),
+    [
+        ({}, True),
+        ({"width": 7, "pitch": 13, "base": 3}, True),
+        ({"pitch": 0}, True),
+        ({"height": 0}, True),
+        ({"base": 65536 - 7 * 512 - 64}, True),
+        ({"base": 65536 - 7 * 512 - 63}, False),
+        ({"width": 600}, False),
+        ({"x": 480}, False),
+        ({"base": -100 * 512 * 2**20, "y": 100 * 2**20}, False),
+    ],
+)
+def test_the_driver_refuses_what_the_fake_does(change, is_accepted):
+    given = {"width": 64, "height": 8, "pitch": 512, "base": 0, "x": 0, "y": 0} | change
+    array, host = offload.empty(65536, "u1", device=GPU), np.zeros(8 * 600, "u1")
+    copy = CUDA_MEMCPY2D(width=given["width"], height=given["height"])
+    copy.dst.memory_type, copy.dst.host, copy.dst.pitch = driver.CU_MEMORYTYPE_HOST, host.ctypes.data, 600
+    copy.src.memory_type, copy.src.device = driver.CU_MEMORYTYPE_DEVICE, array.ptr + given["base"]
+    copy.src.pitch, copy.src.x, copy.src.y = given["pitch"], given["x"], given["y"]
+    assert cuda("cuMemcpy2D_v2", copy) == (0 if is_accepted else CUDA_ERROR_INVALID_VALUE)
+
+
+def test_constants_and_structs_match_cuda_bindings():
+    bindings = pytest.importorskip("cuda.bindings.driver")
+    theirs = {name: getattr(bindings, name) for name in dir(bindings) if name.startswith("CU_")}
+    for enumeration in vars(bindings).values():
+        theirs |= getattr(enumeration, "__members__", {}) if isinstance(enumeration, type) else {}
+    ours = {
+        name: value
+        for name, value in vars(driver).items()
+        if name.startswith("CU") and isinstance(value, int)
+    }
+    assert ours == {name: int(theirs[name]) for name in ours}
+
+    for struct, values in ((CUDA_MEMCPY2D, {}), (CUDA_MEMCPY3D, {"srcZ": 8, "dstHeight": 9, "Depth": 10})):
+        reference = getattr(bindings, struct.__name__)()
+        for name, value in {
+            "srcY": 1,
+            "srcDevice": 2,
+            "dstPitch": 3,
+            "dstHost": 4,
+            "Height": 5,
+            **values,
+        }.items():
+            setattr(reference, name, value)
+        copy = struct.from_buffer_copy(ctypes.string_at(reference.getPtr(), ctypes.sizeof(struct)))
+        assert (copy.src.y, copy.src.device, copy.dst.pitch, copy.dst.host, copy.height) == (1, 2, 3, 4, 5)
+        assert not values or (copy.src.z, copy.dst.height, copy.depth) == (8, 9, 10)
+
+
+def test_kernels_are_loaded():
+    offload.to_device(np.zeros(1), device=GPU)
+    assert GPU_STATE.by_ordinal[0].rows_kernel
