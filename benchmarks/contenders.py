@@ -49,6 +49,10 @@ class Contender:
     def fill(self, dst, value):
         return None
 
+    def new(self, src):
+        """A new array on the other side of the bus."""
+        return None
+
 
 class Offload(Contender):
     is_ours = True
@@ -68,6 +72,9 @@ class Offload(Contender):
 
     def fill(self, dst, value):
         return functools.partial(offload.fill, dst, value)
+
+    def new(self, src):
+        return functools.partial(offload.to_device if on_host(src) else offload.to_host, self.wrap(src))
 
 
 class OffloadOnTensors(Offload):
@@ -194,6 +201,13 @@ class Torch(Contender):
 
         return call
 
+    def new(self, src):
+        return (
+            None
+            if runs_backward(src)
+            else functools.partial(self.wrap(src).to, "cuda" if on_host(src) else "cpu")
+        )
+
 
 class Cupy(Contender):
     def __init__(self):
@@ -216,8 +230,13 @@ class Cupy(Contender):
             else lambda: cupy.copyto(dst, cupy.asarray(src))
         )
 
+    def new(self, src):
+        return functools.partial(self._cupy.asarray, src) if on_host(src) else self.wrap(src).get
+
 
 class Nvmath(Cupy):
+    new = Contender.new
+
     def __init__(self):
         from cuda.core import Device
         from nvmath.internal.ndbuffer import NDBuffer

@@ -46,7 +46,7 @@ class Block:
 class Job:
     name: str
     pairs: tuple  # of (dst, src) Blocks
-    operation: str = "copy"  # or batch, pages, fill
+    operation: str = "copy"  # or new, batch, pages, fill
 
     @property
     def nbytes(self):

@@ -57,6 +57,13 @@ class Bench:
         )
         data = self._array(self._data, src_block)
         wanted = [(to.index, data[from_.index]) for to, from_ in job.pairs]
+        if job.operation == "new":
+            call = (
+                contender.new(src[src_block.index]) if {dst_place, src_place} == {"gpu", "pageable"} else None
+            )
+            if call and not (offload.to_host(call()) == wanted[0][1]).all():
+                raise AssertionError(f"wrong result: {job.name}, {direction}")
+            return call
         if job.operation == "copy":
             call = contender.rectangle(dst, src, dst_block, src_block)
         elif job.operation == "batch":

@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import dataclasses
 import json
 import multiprocessing
 import sys
@@ -40,6 +41,7 @@ def parse_arguments():
     parser.add_argument("--sweep", type=int, metavar="COUNT", help="time this many random shapes instead")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--largest", type=float, default=256e6, metavar="BYTES", help="block of the sweep")
+    parser.add_argument("--new", action="store_true", help="copy to new arrays, as to_device and to_host do")
     parser.add_argument("--seconds", type=float, default=0.05, help="to spend on each measurement")
     parser.add_argument("--json", type=Path, help="also write every time to this file")
     return parser.parse_args()
@@ -52,6 +54,8 @@ def main():
     ]
     if options.sweep:
         jobs = catalogue.sweep(options.seed, options.sweep, options.largest)
+    if options.new:
+        jobs = [dataclasses.replace(job, operation="new") for job in jobs if job.operation == "copy"]
     if not jobs:
         sys.exit(f"there is no job called {' or '.join(options.jobs)}")
     directions = options.directions or (list(catalogue.DIRECTIONS) if has_gpu() else ["host>host"])
@@ -68,7 +72,8 @@ def main():
     for name in reversed(times):
         if CONTENDERS[name].is_ours and times[name]:
             results.print_table(name)
-    results.print_targets()
+    if not options.new:
+        results.print_targets()
 
 
 if __name__ == "__main__":

@@ -31,10 +31,19 @@ def route(request):
 @pytest.fixture
 def tiny_thresholds():
     """Small blocks then take the paths of large ones: many chunks, threads, tiles and streaming stores."""
-    gpu = {"smallest_chunk": 700, "engine_bytes": 512, "small_bytes": 64, "tile_bytes": 0, "many_threads": 2}
+    gpu = {
+        "smallest_chunk": 700,
+        "engine_bytes": 512,
+        "small_bytes": 64,
+        "tile_bytes": 0,
+        "many_threads": 2,
+        "narrow_rows": 20,
+        "busy_threads": 8,
+        "skewed_width": 24,
+    }
     with (
         machine.overridden(TUNING, **gpu, small_flat_bytes=0, streaming_bytes=0),
-        machine.overridden(HOST_TUNING, work_per_thread=256, streaming_bytes=0),
+        machine.overridden(HOST_TUNING, work_per_thread=256, cached_work=0, streaming_bytes=0),
     ):
         yield
 

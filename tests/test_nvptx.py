@@ -16,7 +16,7 @@ from offload_plugins.nvptx.driver import CUDA_ERROR_INVALID_VALUE, CUDA_MEMCPY2D
 from offload_plugins.nvptx.tuning import TUNING
 
 CUDA_ERROR_UNKNOWN = 999
-LADDER = ["cuMemcpy3D_v2", "cuMemcpy2D_v2", "cuMemcpy2DUnaligned_v2", "cuMemcpyAsync"]
+LADDER = ["cuMemcpy3DAsync_v2", "cuMemcpy2DAsync_v2", "cuMemcpy2DUnaligned_v2", "cuMemcpyAsync"]
 WINDOW = np.s_[1:4, 2:7, 3:10]
 DIRECTIONS = [("gpu", "host"), ("host", "gpu"), ("gpu", "pinned"), ("pinned", "gpu"), ("gpu", "gpu")]
 needs_two_gpus = pytest.mark.skipif("other-gpu" not in PLACES, reason="needs two GPUs")
@@ -82,7 +82,7 @@ def test_other_errors_are_reported_and_not_retried():
         with (
             intercepted(LADDER[0], lambda *_: CUDA_ERROR_UNKNOWN),
             intercepted(LADDER[1]) as planes,
-            pytest.raises(offload.OffloadError, match="copy: cuMemcpy3D failed with CUDA_ERROR_UNKNOWN"),
+            pytest.raises(offload.OffloadError, match="copy: cuMemcpy3DAsync failed with CUDA_ERROR_UNKNOWN"),
         ):
             copy()
         assert not planes
@@ -245,7 +245,7 @@ def test_the_driver_refuses_what_the_fake_does(change, is_accepted):
     copy.dst.memory_type, copy.dst.host, copy.dst.pitch = driver.CU_MEMORYTYPE_HOST, host.ctypes.data, 600
     copy.src.memory_type, copy.src.device = driver.CU_MEMORYTYPE_DEVICE, array.ptr + given["base"]
     copy.src.pitch, copy.src.x, copy.src.y = given["pitch"], given["x"], given["y"]
-    assert cuda("cuMemcpy2D_v2", copy) == (0 if is_accepted else CUDA_ERROR_INVALID_VALUE)
+    assert cuda("cuMemcpy2DAsync_v2", copy, 0) == (0 if is_accepted else CUDA_ERROR_INVALID_VALUE)
 
 
 def test_constants_and_structs_match_cuda_bindings():
@@ -279,3 +279,33 @@ def test_constants_and_structs_match_cuda_bindings():
 def test_kernels_are_loaded():
     offload.to_device(np.zeros(1), device=GPU)
     assert GPU_STATE.by_ordinal[0].rows_kernel
+
+
+def test_a_dropped_arrays_memory_is_reused_but_counts_as_freed():
+    address = offload.to_device(np.zeros(1234), device=GPU).ptr
+    assert offload.omp_target_memset(address, 1, 8, GPU) == 0
+    assert "not in a live allocation" in offload.last_error()
+    array = offload.empty(1234, "f8", device=GPU)
+    assert offload.omp_target_memset(address, 1, 8, GPU) == array.ptr
+
+
+def test_reused_memory_is_no_longer_written_by_the_last_owners_work():
+    stream, array = Word(), offload.to_device(np.zeros(1 << 22, "u1"), device=GPU)
+    cuda("cuStreamCreate", stream, 1)
+    cuda("cuMemsetD8Async", array.ptr, 9, array.nbytes, stream.value)
+    del array
+    array = offload.to_device(np.ones(1 << 22, "u1"), device=GPU)
+    cuda("cuStreamSynchronize", stream.value)
+    assert (offload.to_host(array) == 1).all()
+
+
+def test_dropped_memory_is_bounded_and_yields_to_new_allocations():
+    offload.to_device(np.zeros(1), device=GPU)
+    with intercepted("cuMemFree_v2") as freed:
+        for extra in range(20):
+            offload.empty((20 << 20) + extra, "u1", device=GPU)
+        assert len(freed) >= 17
+        freed.clear()
+        with intercepted("cuMemAlloc_v2", lambda *_: None if freed else driver.CUDA_ERROR_OUT_OF_MEMORY):
+            assert offload.empty(4321, "u1", device=GPU).nbytes == 4321
+        assert len(freed) >= 3

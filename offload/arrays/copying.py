@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from ..core.contract import DECLINED, DONE, FAILED
 from ..core.dispatch import execute, wait_for_stream
 from ..core.errors import last_exception
 from ..core.overlap import may_overlap
 from ..core.transfer import HOST, Transfer, byte_count
 from ..native import builtin, compiled, helper, local
-from ..native.cpython import PyBool_FromLong, PyEval_RestoreThread, PyEval_SaveThread
+from ..native.cpython import PyEval_RestoreThread, PyEval_SaveThread, PyLong_FromLongLong
 from .dtypes import as_items
 from .operand import Described
 from .pairs import byte_pairs, checked_transfer
 from .plans import Plan
 from .readers import NotAnArrayError, describe
-from .views import View, is_empty, pair_views, read_view
+from .views import View, described_already, is_empty, pair_views, plain_dtype, read_view
 
-_BRIEF_BYTES = 4096  # taking the GIL back from a busy thread would cost far more than such a host copy
+_BRIEF_BYTES = 128 << 10  # taking the GIL back from a busy thread would cost far more than such a host copy
 
 
 @helper
@@ -39,22 +40,38 @@ def execute_after_streams(transfer: Transfer, dst: View, src: View) -> bool:
 
 
 @compiled
-def _copy_entry(_: int, arguments: list[int], count: int) -> int:
-    transfer, dst, src = local(Transfer), local(View), local(View)
-    read_view(dst, arguments[0])
-    read_view(src, arguments[1])
-    return PyBool_FromLong(pair_views(transfer, dst, src) and execute_after_streams(transfer, dst, src))
+def _copy_described(dst: int, src: int) -> bool:
+    transfer, dst_view, src_view = local(Transfer), local(View), local(View)
+    read_view(dst_view, dst)
+    read_view(src_view, src)
+    return pair_views(transfer, dst_view, src_view) and execute_after_streams(transfer, dst_view, src_view)
+
+
+@compiled
+def _bytes_entry(_: int, arguments: list[int], count: int) -> int:
+    return PyLong_FromLongLong(_copy_described(arguments[0], arguments[1]))
+
+
+@compiled
+def _quick_entry(_: int, arguments: list[int], count: int) -> int:
+    """Copy between NumPy's arrays and ours of one plain dtype, with no Python at all. It declines the rest."""
+    dst, src = described_already(arguments[0]), described_already(arguments[1])
+    if dst and src and plain_dtype(dst) == plain_dtype(src) != 0:
+        return PyLong_FromLongLong(DONE if _copy_described(dst, src) else FAILED)
+    return PyLong_FromLongLong(DECLINED)
 
 
 def copy_bytes(operation: str, dst: Described, src: Described) -> None:
     """Copy whole items, whatever their types."""
-    if not builtin(_copy_entry)(dst, src):
+    if not builtin(_bytes_entry)(dst, src):
         raise last_exception(operation)
 
 
 def _copy_checked(operation: str, dst: Described, src: Described) -> None:
-    pairs = byte_pairs(operation, dst, src)
-    if len(pairs) == 1:
+    dtype = dst.dtype
+    if dtype is src.dtype and not dtype.hasobject and dtype.names is None:
+        copy_bytes(operation, dst, src)
+    elif len(pairs := byte_pairs(operation, dst, src)) == 1:
         copy_bytes(operation, *pairs[0])
     else:
         Plan([(dst, src)], operation=operation)()
@@ -70,11 +87,10 @@ def copy(dst: Any, src: Any) -> None:
     Raises TypeError or ValueError, having written nothing, for bad arguments, and OffloadError if a
     device fails.
     """
-    dst, src = describe(dst), describe(src)
-    dtype = dst.dtype
-    if dtype is not src.dtype or dtype.hasobject or dtype.names is not None:
-        _copy_checked("copy", dst, src)
-    elif not builtin(_copy_entry)(dst, src):  # `copy_bytes`, without the cost of calling it
+    outcome = builtin(_quick_entry)(dst, src)
+    if outcome == DECLINED:
+        _copy_checked("copy", describe(dst), describe(src))
+    elif outcome == FAILED:
         raise last_exception("copy")
 
 

@@ -1,5 +1,6 @@
 """New arrays, and arrays over memory that already exists."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +16,7 @@ from ..core.transfer import HOST
 from .copying import copy_bytes
 from .device_array import DeviceArray, allocate_operand
 from .dtypes import ForeignType, ItemType, refuse_objects
-from .operand import Described, Operand, as_ndarray, checked_layout, is_dense
+from .operand import Described, Layout, Operand, as_ndarray, checked_layout, is_dense
 from .pairs import checked_transfer
 from .readers import describe
 
@@ -25,6 +26,8 @@ _KINDS = {"device": "device", "managed": "managed", "unified": "managed", "pinne
 def _item_type(operation: str, dtype: npt.DTypeLike | ForeignType) -> ItemType:
     item_type = dtype if isinstance(dtype, ForeignType) else np.dtype(dtype)
     refuse_objects(operation, item_type)
+    if isinstance(item_type, np.dtype) and item_type.kind in "SU" and item_type.itemsize == 0:
+        return np.dtype((item_type, 1))  # as NumPy does for a string of no given length
     if isinstance(item_type, np.dtype) and item_type.shape:
         raise TypeError(f"{operation}: move the shape in dtype {item_type} to the array's shape")
     return item_type
@@ -40,15 +43,11 @@ def _numpy_type(operation: str, dtype: ItemType) -> np.dtype[Any]:
     return dtype
 
 
-def _new(
-    operation: str, target: Target, shape: Any, dtype: ItemType, order: str, kind: str = "device"
-) -> Any:
+def _new(operation: str, target: Target, layout: Layout, dtype: ItemType, kind: str = "device") -> Any:
     try:
         if target.number == HOST:
-            return np.empty(
-                checked_layout(shape, None, dtype.itemsize)[0], _numpy_type(operation, dtype), order
-            )  # type: ignore[call-overload]
-        operand = allocate_operand(target, shape, dtype, order, kind)
+            return np.ndarray(layout[0], _numpy_type(operation, dtype), strides=layout[1])
+        operand = allocate_operand(target, layout, dtype, kind)
     except MemoryError as error:
         raise OutOfMemoryError(f"{operation}: {error}") from None
     return as_ndarray(operand, _numpy_type(operation, dtype)) if kind == "pinned" else DeviceArray(operand)
@@ -74,13 +73,21 @@ def empty(
     if kind == "pinned":
         candidates = (each for each in (target, *registry.targets()) if "pinned" in each.plugin.capabilities)
         target = next(candidates, registry.host())
-    return _new("empty", target, shape, _item_type("empty", dtype), order, _KINDS[kind])
+    item_type = _item_type("empty", dtype)
+    return _new(
+        "empty", target, checked_layout(shape, None, item_type.itemsize, order), item_type, _KINDS[kind]
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _dense_like(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Layout:
+    is_fortran = is_dense(shape, strides, itemsize, "F") and not is_dense(shape, strides, itemsize, "C")
+    return checked_layout(shape, None, itemsize, "F" if is_fortran else "C")
 
 
 def _duplicate(operation: str, array: Described, target: Target) -> Any:
     refuse_objects(operation, array.dtype)
-    order = "F" if is_dense(array, "F") and not is_dense(array, "C") else "C"
-    duplicate = _new(operation, target, array.shape, array.dtype, order)
+    duplicate = _new(operation, target, _dense_like(array.shape, array.strides, array.itemsize), array.dtype)
     copy_bytes(operation, describe(duplicate), array)
     return duplicate
 

@@ -16,16 +16,13 @@ from ..core.transfer import HOST, MAX_RANK
 from . import dlpack
 from .copying import copy, copy_bytes, fill
 from .dtypes import ItemType, refuse_objects
-from .operand import Operand, array_interface, as_ndarray, checked_layout, is_dense
+from .operand import Layout, Operand, OwnArray, array_interface, as_ndarray, checked_layout, is_dense
 
 
-def allocate_operand(
-    target: Target, shape: Any, dtype: ItemType, order: str, kind: str = "device"
-) -> Operand:
-    shape, strides = checked_layout(shape, None, dtype.itemsize, order)
-    memory = Allocation(target, math.prod(shape) * dtype.itemsize, kind)
+def allocate_operand(target: Target, layout: Layout, dtype: ItemType, kind: str = "device") -> Operand:
+    memory = Allocation(target, math.prod(layout[0]) * dtype.itemsize, kind)
     device = HOST if kind == "pinned" else target.number
-    return Operand(memory.address, shape, strides, dtype.itemsize, device, 0, True, dtype, memory)
+    return Operand(memory.address, *layout, dtype.itemsize, device, 0, True, dtype, memory)
 
 
 def _select(whole: Operand, key: Any) -> Operand:
@@ -59,13 +56,13 @@ def _select(whole: Operand, key: Any) -> Operand:
     return Operand(address, tuple(shape), tuple(strides), *whole[3:])
 
 
-class DeviceArray:
+class DeviceArray(OwnArray):
     """An array on a device, from `empty`, `to_device` or `from_pointer`. It does no arithmetic.
 
     Views, exports and plans share ownership of the storage.
     """
 
-    __slots__ = ("__weakref__", "_operand")
+    __slots__ = ()
 
     def __init__(self, operand: Operand) -> None:
         self._operand = operand
@@ -166,7 +163,7 @@ class DeviceArray:
             "descr": dtype.descr,
             "stream": None,
         }
-        if is_dense(self._operand, "C"):
+        if is_dense(self.shape, self.strides, self.itemsize, "C"):
             interface["strides"] = None
         if self.size == 0:
             interface["data"] = (0, False)
@@ -194,6 +191,6 @@ class DeviceArray:
             raise BufferError(f"the array is on DLPack device {device}, not {wanted}")
         if copy or wanted != device:
             target = registry.target(self.device if wanted == device else HOST)
-            operand = allocate_operand(target, self.shape, self.dtype, "C")
+            operand = allocate_operand(target, checked_layout(self.shape, None, self.itemsize), self.dtype)
             copy_bytes("__dlpack__", operand, self._operand)
         return dlpack.export(operand, wanted, max_version)

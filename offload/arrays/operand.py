@@ -12,7 +12,7 @@ from .dtypes import ItemType
 
 
 class Operand(NamedTuple):
-    """Compiled code reads the fields up to `is_writable` by position; they must be integers of 64 bits."""
+    """Compiled code reads the fields by position, and its integers have 64 bits."""
 
     address: int
     shape: tuple[int, ...]
@@ -25,8 +25,16 @@ class Operand(NamedTuple):
     owner: object  # keeps the memory alive
 
 
+class OwnArray:
+    """The base of DeviceArray, for the modules beneath it."""
+
+    __slots__ = ("__weakref__", "_operand")
+    _operand: Operand
+
+
 # Compiled code reads a NumPy array's own C struct, which is quicker than building an Operand.
 Described = Operand | np.ndarray[Any, Any]
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
 
 
 def as_operand(array: Described) -> Operand:
@@ -46,15 +54,14 @@ def dense_strides(shape: tuple[int, ...], itemsize: int, order: str = "C") -> tu
     return tuple(reversed(strides) if order == "C" else strides)
 
 
-def is_dense(array: Described, order: str) -> bool:
-    wanted = dense_strides(array.shape, array.itemsize, order)
-    axes = zip(array.shape, array.strides, wanted, strict=True)
-    return 0 in array.shape or all(length == 1 or stride == dense for length, stride, dense in axes)
+def is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, order: str) -> bool:
+    axes = zip(shape, strides, dense_strides(shape, itemsize, order), strict=True)
+    return 0 in shape or all(length == 1 or stride == dense for length, stride, dense in axes)
 
 
 def checked_layout(
     shape: int | Iterable[int], strides: Iterable[int] | None, itemsize: int, order: str = "C"
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+) -> Layout:
     """The shape and strides that a caller gave, as tuples whose every product fits compiled code's integers."""
     lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))  # type: ignore[list-item]
     if len(lengths) > MAX_RANK or min(lengths, default=0) < 0:

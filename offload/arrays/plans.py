@@ -11,7 +11,7 @@ from ..core.errors import last_exception
 from ..core.overlap import may_disagree, may_overlap
 from ..core.routing import route
 from ..core.transfer import Span, Transfer, find_span
-from ..native import Struct, at, compiled, helper, local
+from ..native import Struct, address_of, at, compiled, helper, local
 from .operand import Operand
 from .pairs import byte_pairs, checked_transfer
 from .readers import describe, read_cupy, read_own, read_tensor, reader_for
@@ -90,7 +90,7 @@ class _Prepared:
                     )
         entries.sort(key=lambda entry: entry[:3])
         self._transfers = (Transfer * (len(entries) or 1))(*(entry[-1] for entry in entries))
-        self._arguments = self._transfers[0], sum(not entry[0] for entry in entries), len(entries)
+        self._arguments = address_of(self._transfers), sum(not entry[0] for entry in entries), len(entries)
         self._refuse_conflicts([entry[3] for entry in entries])
         self._choose_what_to_watch(pairs)
 

@@ -11,7 +11,9 @@ from ..core import registry
 from ..core.transfer import HOST, MAX_RANK
 from . import dlpack
 from .dtypes import ItemType, named_type
-from .operand import Described, Operand, checked_layout
+from .operand import Described, Operand, OwnArray, checked_layout
+
+_operand_of = functools.partial(tuple.__new__, Operand)  # twice as quick as calling the class
 
 
 def describe(array: Any) -> Described:
@@ -27,7 +29,7 @@ def _is_a(kind: type, module: str, name: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def reader_for(kind: type) -> Callable[[Any], Described]:
-    if kind is Operand or hasattr(kind, "_operand"):
+    if issubclass(kind, Operand | OwnArray):
         return read_own
     if _is_a(kind, "numpy.ma", "MaskedArray"):
         raise TypeError("a masked array would lose its mask; pass `a.filled()` or `a.data`")
@@ -42,13 +44,15 @@ def reader_for(kind: type) -> Callable[[Any], Described]:
     return _read_by_protocol
 
 
-def read_own(array: Any) -> Operand:
-    return getattr(array, "_operand", array)  # type: ignore[no-any-return]
+def read_own(array: Operand | OwnArray) -> Operand:
+    return array._operand if isinstance(array, OwnArray) else array
 
 
-@functools.cache
-def _tensor_type(dtype: Any) -> ItemType:
-    return named_type(str(dtype).removeprefix("torch."), dtype.itemsize)
+@functools.lru_cache(maxsize=1024)
+def _from_items(dtype: Any, steps: tuple[int, ...]) -> tuple[ItemType, tuple[int, ...]]:
+    """A tensor's type and strides in our terms."""
+    item_type = named_type(str(dtype).removeprefix("torch."), dtype.itemsize)
+    return item_type, tuple(step * dtype.itemsize for step in steps)
 
 
 def _refuse_tensor(tensor: Any) -> None:
@@ -80,10 +84,10 @@ def read_tensor(tensor: Any) -> Operand:
         device, stream = registry.gpu_number(ordinal), torch._C._cuda_getCurrentRawStream(ordinal)
     if (device == HOST and not tensor.is_cpu) or len(shape) > MAX_RANK:
         _refuse_tensor(tensor)
-    dtype = _tensor_type(tensor.dtype)
-    itemsize = dtype.itemsize
-    strides = tuple([step * itemsize for step in tensor.stride()])
-    return Operand(tensor.data_ptr(), shape, strides, itemsize, device, stream, True, dtype, tensor)
+    dtype, strides = _from_items(tensor.dtype, tensor.stride())
+    return _operand_of(
+        (tensor.data_ptr(), shape, strides, dtype.itemsize, device, stream, True, dtype, tensor)
+    )
 
 
 def read_cupy(array: Any) -> Operand:
@@ -91,7 +95,9 @@ def read_cupy(array: Any) -> Operand:
     ordinal = max(memory.device_id, 0)  # an empty array may have none
     stream = sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
     device = registry.gpu_number(ordinal)
-    return Operand(memory.ptr, array.shape, array.strides, dtype.itemsize, device, stream, True, dtype, array)
+    return _operand_of(
+        (memory.ptr, array.shape, array.strides, dtype.itemsize, device, stream, True, dtype, array)
+    )
 
 
 def _read_jax(array: Any) -> Operand:

@@ -1,26 +1,71 @@
 """Compiled code that reads described arrays, and pairs two of them into a Transfer."""
 
+import sys
 from errno import EINVAL
 from typing import Annotated
+
+import numpy as np
 
 from ..core.errors import fail
 from ..core.overlap import may_write_twice
 from ..core.transfer import HOST, MAX_RANK, Transfer, add_axis, normalise, place, set_row
-from ..native import Struct, at, compiled, helper, words
+from ..native import Struct, at, compiled, helper, static, words
 from ..native.cpython import (
     NPY_ARRAY_WRITEABLE,
+    NPY_NTYPES_LEGACY,
+    NPY_OBJECT,
+    NPY_VOID,
+    Py_DecRef,
     PyArrayDescr,
     PyArrayObject,
+    PyObject,
+    PyObject_GetAttr,
     PyTuple_GetItem,
     PyTuple_Size,
+    is_instance,
     is_tuple,
     tuple_int,
 )
-from .operand import Operand
+from .operand import Operand, OwnArray
 
-_ADDRESS, _SHAPE, _STRIDES, _ITEMSIZE, _DEVICE, _STREAM, _IS_WRITABLE = map(
-    Operand._fields.index, ("address", "shape", "strides", "itemsize", "device", "stream", "is_writable")
+_ADDRESS, _SHAPE, _STRIDES, _ITEMSIZE, _DEVICE, _STREAM, _IS_WRITABLE, _DTYPE = range(
+    Operand._fields.index("owner")
 )
+
+
+class _Objects(Struct):
+    ndarray: int
+    dtype: int
+    own_array: int
+    operand_name: int
+
+
+_OPERAND_NAME = sys.intern("_operand")
+_OBJECTS = static(_Objects)
+_OBJECTS.ndarray, _OBJECTS.dtype = id(np.ndarray), id(np.dtype)
+_OBJECTS.own_array, _OBJECTS.operand_name = id(OwnArray), id(_OPERAND_NAME)
+
+
+@helper
+def described_already(array: int) -> int:
+    """What `describe` would give for this object, if that takes no Python; else 0."""
+    if at(PyObject, array).type == _OBJECTS.ndarray:
+        return array
+    if not is_instance(array, _OBJECTS.own_array):
+        return 0
+    operand = PyObject_GetAttr(array, _OBJECTS.operand_name)
+    Py_DecRef(operand)  # the array keeps it alive
+    return operand
+
+
+@helper
+def plain_dtype(described: int) -> int:
+    """The dtype object, unless its items may hold references or gaps; then 0."""
+    dtype = PyTuple_GetItem(described, _DTYPE) if is_tuple(described) else at(PyArrayObject, described).descr
+    if not is_instance(dtype, _OBJECTS.dtype):
+        return 0
+    number = at(PyArrayDescr, dtype).type_num
+    return dtype if 0 <= number < NPY_NTYPES_LEGACY and number not in (NPY_OBJECT, NPY_VOID) else 0
 
 
 class View(Struct):

@@ -1,40 +1,58 @@
 """Memory from a plugin, and who gives it back."""
 
-import weakref
+import sys
 from collections.abc import Callable
 
 from ..native import callback
-from . import ledger, registry
+from . import ledger, registry, spares
 from .errors import OutOfMemoryError, recording_failure
 from .registry import Target
-
-
-def _give_back(target: Target, free: Callable[[int, int], None], address: int) -> None:
-    if not target.plugin.has_own_check:
-        ledger.update(target.space, address, 0, target.number)
-    free(target.ordinal, address)
 
 
 class Allocation:
     """Freed by `release`, or with its last reference. `kind` is "device", "managed" or "pinned"."""
 
+    __slots__ = ("_kind", "_nbytes", "_target", "address")
+
     def __init__(self, target: Target, nbytes: int, kind: str = "device") -> None:
-        if nbytes >= 2**62:
-            raise OutOfMemoryError(f"cannot allocate {nbytes} bytes")
-        plugin = target.plugin
+        self.address = 0
+        # An empty array still has an address of its own.
+        self._target, self._nbytes, self._kind = target, max(nbytes, 1), kind
+        address = (kind == "device" and spares.take(target, self._nbytes)) or self._allocate()
+        if not (
+            target.plugin.has_own_check or ledger.update(target.space, address, self._nbytes, target.number)
+        ):
+            target.plugin.free(target.ordinal, address)
+            raise OutOfMemoryError("cannot allocate host memory to track an allocation")
+        self.address = address
+
+    def _allocate(self) -> int:
+        if self._nbytes >= 2**62:
+            raise OutOfMemoryError(f"cannot allocate {self._nbytes} bytes")
+        plugin = self._target.plugin
         allocate = {
             "device": plugin.allocate,
             "managed": plugin.allocate_managed,
             "pinned": plugin.allocate_pinned,
         }
-        free = plugin.free_pinned if kind == "pinned" else plugin.free
-        nbytes = max(nbytes, 1)  # an empty array still has an address of its own
-        self.address = allocate[kind](target.ordinal, nbytes)
-        if not plugin.has_own_check and not ledger.update(target.space, self.address, nbytes, target.number):
-            free(target.ordinal, self.address)
-            raise OutOfMemoryError("cannot allocate host memory to track an allocation")
-        self.release = weakref.finalize(self, _give_back, target, free, self.address)
-        self.release.atexit = False  # other exit handlers may still use the memory
+        try:
+            return allocate[self._kind](self._target.ordinal, self._nbytes)
+        except MemoryError:
+            spares.trim(0)
+        return allocate[self._kind](self._target.ordinal, self._nbytes)
+
+    def release(self) -> None:
+        target, address, self.address = self._target, self.address, 0
+        if not target.plugin.has_own_check:
+            ledger.update(target.space, address, 0, target.number)
+        (target.plugin.free_pinned if self._kind == "pinned" else target.plugin.free)(target.ordinal, address)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """The default argument outlives this module's names; at exit, the system frees everything."""
+        if not self.address or is_finalizing():
+            return
+        if not (self._kind == "device" and spares.keep(self._target, self._nbytes, self.address)):
+            self.release()
 
 
 _by_address: dict[tuple[int, int], Allocation] = {}

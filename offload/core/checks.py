@@ -30,10 +30,8 @@ def _resolve(side: Side) -> bool:
 
 @helper
 def _check_side(transfer: Transfer, side: Side, name: Text) -> bool:
-    """The generic check, for a side that no plugin's own check covers."""
-    if side.device == HOST:
-        return not side.is_raw or check_in_ledger(transfer, side, name)
-    return slot_of(side.device).operations.check != 0 or check_in_ledger(transfer, side, name)
+    is_vouched_for = not side.is_raw and (side.device == HOST or slot_of(side.device).operations.check != 0)
+    return is_vouched_for or check_in_ledger(transfer, side, name)
 
 
 @helper

@@ -60,6 +60,13 @@ class Plugin(abc.ABC):
         """Get ready to copy. It is called before a device's first copy, and again in a forked child."""
         return Operations()
 
+    def drain(self, ordinal: int) -> bool:
+        """Wait for all work on the device, under `free`'s rules. True lets dropped arrays' memory be reused.
+
+        Only for a plugin with its own check, and worth it only if `allocate` is slow.
+        """
+        return False
+
     def device_name(self, ordinal: int) -> str:
         return f"{self.name} device {ordinal}"
 

@@ -10,7 +10,7 @@ from .contract import DECLINED, DONE
 from .errors import fail
 from .overlap import may_overlap
 from .routing import route
-from .rows import copy_rows
+from .rows import repeat_row
 from .slots import open_device, slot_of
 from .transfer import (
     HOST,
@@ -77,7 +77,7 @@ def _fill_with_runs(transfer: Transfer) -> bool:
     run = libc.malloc(run_items * width)
     if not run:
         return fail(ENOMEM, "cannot allocate %ld bytes of host memory for the pattern", run_items * width)
-    copy_rows(run, width, first_byte(transfer.src), 0, width, run_items, False)
+    repeat_row(run, first_byte(transfer.src), width, run_items)
 
     filled, part = True, local(Transfer)
     runs, left_over = items // run_items, items % run_items

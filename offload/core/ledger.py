@@ -5,7 +5,10 @@ from errno import EINVAL
 
 from ..native import Struct, Text, address_of, at, compiled, helper, libc, local, size_of, static
 from .errors import fail
+from .slots import slot_of
 from .transfer import HOST, Side, Span, Transfer, find_span
+
+FREED = -2  # in place of a device: memory that the plugin has not been given back yet
 
 
 class _Entry(Struct):
@@ -62,7 +65,10 @@ def update(space: int, start: int, nbytes: int, device: int) -> bool:
 
 @compiled
 def check_in_ledger(transfer: Transfer, side: Side, name: Text) -> bool:
-    """A block on a device must lie within one of its allocations; one on the host, in none of a device's."""
+    """A block on a device must lie within one of its allocations; one on the host, in none of a device's.
+
+    Where the plugin has its own check, this only refuses memory that is FREED.
+    """
     span = local(Span)
     find_span(span, transfer, side)
     owner, end = HOST, 0
@@ -74,7 +80,9 @@ def check_in_ledger(transfer: Transfer, side: Side, name: Text) -> bool:
             owner, end = entry.device, entry.end
     libc.pthread_mutex_unlock(_LEDGER.mutex)
 
-    if owner != side.device and not end:
+    if owner != FREED and slot_of(side.device).operations.check:
+        return True
+    if owner == FREED or (owner != side.device and not end):
         return fail(
             EINVAL, "%s at %#lx is not in a live allocation on device %ld", name, span.first, side.device
         )

@@ -3,7 +3,7 @@
 from ..native import Struct, address_of, at, compiled, fence, helper, libc, local, words
 from .boxes import Split, ceil_div, plan_split, take_box
 from .pool import POOL, share_out
-from .rows import copy_rows, square_side, transpose_squares
+from .rows import Loop, Plane, copy_plane, square_side, transpose_plane
 from .transfer import (
     Transfer,
     Walk,
@@ -11,81 +11,76 @@ from .transfer import (
     byte_count,
     clone_into,
     cross_axis,
+    regular_rank,
     start_walk,
     swap_axes,
 )
 from .tuning import HOST_TUNING
 
-_FEW_ROWS = 8  # a loop over fewer spends its time starting and ending
-
-
-class _Axis(Struct):
-    extent: int
-    dst_stride: int
-    src_stride: int
+_FEW_ROWS = 16  # a loop over fewer spends its time starting and ending
+_SHORT_ROW = 32
 
 
 @helper
-def _read_axis(axis: _Axis, box: Transfer, walk: Walk, number: int) -> None:
-    if number < walk.first_axis:
-        axis.extent, axis.dst_stride, axis.src_stride = (
-            box.extent[number],
-            box.dst.stride[number],
-            box.src.stride[number],
-        )
-    else:
-        axis.extent, axis.dst_stride, axis.src_stride = 1, 0, 0
+def _arrange(box: Transfer) -> bool:
+    """Bring to axes 1 and 2 the two that the inner loops should take. True asks for them to be tiled."""
+    cross = cross_axis(box, box.src)
+    if cross:
+        swap_axes(box, 2, cross)
+    longest = 1
+    if box.rank > 2 and box.extent[1] < _FEW_ROWS and box.extent[0] <= _SHORT_ROW:
+        for axis in range(2, regular_rank(box)):
+            if box.extent[axis] >= 2 * box.extent[longest] and box.extent[longest] < _FEW_ROWS:
+                longest = axis
+    if longest > 1:
+        swap_axes(box, 2, longest)
+        swap_axes(box, 1, 2)
+    return cross != 0 or longest > 1
 
 
 @helper
-def _move_tile(dst: int, src: int, width: int, along: _Axis, across: _Axis, streaming: bool) -> None:
-    side = square_side(width) if along.dst_stride == width == across.src_stride else 0
-    squares = along.extent // side if side else 0
-    squared_lines = across.extent - across.extent % side if squares else 0
-    for line in range(0, squared_lines, max(side, 1)):
-        transpose_squares(
-            dst + line * across.dst_stride,
-            across.dst_stride,
-            src + line * width,
-            along.src_stride,
-            width,
-            squares,
+def _read_axis(loop: Loop, box: Transfer, walk: Walk, axis: int) -> None:
+    loop.count, loop.dst_stride, loop.src_stride = 1, 0, 0
+    if axis < walk.first_axis:
+        loop.count, loop.dst_stride, loop.src_stride = (
+            box.extent[axis],
+            box.dst.stride[axis],
+            box.src.stride[axis],
         )
-    for line in range(0 if squares * side < along.extent else squared_lines, across.extent):
-        done = squares * side if line < squared_lines else 0
-        first_dst = dst + line * across.dst_stride + done * along.dst_stride
-        first_src = src + line * across.src_stride + done * along.src_stride
-        copy_rows(
-            first_dst, along.dst_stride, first_src, along.src_stride, width, along.extent - done, streaming
-        )
+
+
+@helper
+def _copy_in_tiles(dst: int, src: int, plane: Plane) -> None:
+    """Use up each cache line of both sides while it is at hand."""
+    inner, outer = plane.inner, plane.outer
+    length, height = inner.count, outer.count
+    tile_height = min(height, HOST_TUNING.tile_side)
+    tile_length = HOST_TUNING.tile_side * (HOST_TUNING.tile_side // tile_height)
+    for top in range(0, height, tile_height):
+        for left in range(0, length, tile_length):
+            inner.count, outer.count = min(tile_length, length - left), min(tile_height, height - top)
+            to = dst + top * outer.dst_stride + left * inner.dst_stride
+            start = src + top * outer.src_stride + left * inner.src_stride
+            if square_side(plane):
+                transpose_plane(to, start, plane)
+            else:
+                copy_plane(to, start, plane)
+    inner.count, outer.count = length, height
 
 
 @compiled
 def _move_box(box: Transfer, streaming: bool) -> None:
-    """Copy on this thread, in tiles over two axes, so that each cache line is used up while it is at hand."""
-    cross = cross_axis(box, box.src)
-    if cross:
-        swap_axes(box, 2, cross)
-    walk, along, across = local(Walk), local(_Axis), local(_Axis)
+    """Copy on this thread. It reorders the box's axes."""
+    is_tiled, walk, plane = _arrange(box), local(Walk), local(Plane)
     start_walk(walk, box, 3)
-    _read_axis(along, box, walk, 1)
-    _read_axis(across, box, walk, 2)
-
-    is_tiled = cross != 0
-    if along.extent < min(_FEW_ROWS, across.extent) and box.extent[0] <= 64:
-        along, across, is_tiled = across, along, True
-    height, length = tile_height, tile_length = across.extent, along.extent
-    if is_tiled:
-        tile_height = min(height, HOST_TUNING.tile_planes)
-        tile_length = HOST_TUNING.tile_rows * (HOST_TUNING.tile_planes // tile_height)
-
+    plane.width, plane.streaming = box.extent[0], streaming
+    _read_axis(plane.inner, box, walk, 1)
+    _read_axis(plane.outer, box, walk, 2)
     while True:
-        for top in range(0, height, tile_height):
-            for left in range(0, length, tile_length):
-                along.extent, across.extent = min(tile_length, length - left), min(tile_height, height - top)
-                dst = walk.dst + top * across.dst_stride + left * along.dst_stride
-                src = walk.src + top * across.src_stride + left * along.src_stride
-                _move_tile(dst, src, box.extent[0], along, across, streaming)
+        if is_tiled:
+            _copy_in_tiles(walk.dst, walk.src, plane)
+        else:
+            copy_plane(walk.dst, walk.src, plane)
         if not advance(walk, box):
             break
     if streaming:
@@ -130,16 +125,18 @@ def _move_piece(job: _Job, piece: int) -> None:
 
 
 @compiled
-def move(transfers: Transfer, count: int, streaming: bool) -> None:
+def move(transfers: Transfer, count: int, streaming: bool, is_cached: bool) -> None:
     """Copy `count` normalised Transfers that do not depend on each other.
 
-    `streaming` says that the destination is too large to stay in the cache.
+    `streaming` says that the destination is too large to stay in the cache, and `is_cached` that both
+    sides may be in this core's, which makes other threads worth less.
     """
     work = 0
     for number in range(count):
         work += _work_of(transfers[number])
     threads = min(work // HOST_TUNING.work_per_thread, POOL.size)
-    piece_ends = libc.malloc(8 * count) if threads > 1 else 0
+    is_shared = threads > 1 and (work >= HOST_TUNING.cached_work or not is_cached)
+    piece_ends = libc.malloc(8 * count) if is_shared else 0
     if not piece_ends:
         box = local(Transfer)
         for number in range(count):

@@ -87,9 +87,10 @@ def _plugin(name: str) -> Plugin:
 
 def host() -> Target:
     """Loads no other plugin, so a program that stays on the host never starts CUDA."""
-    with _state.lock:
-        _state.host = _state.host or Target(HOST, _plugin(_HOST_PLUGIN), HOST)
-        return _state.host
+    if _state.host is None:
+        with _state.lock:
+            _state.host = _state.host or Target(HOST, _plugin(_HOST_PLUGIN), HOST)
+    return _state.host
 
 
 def _discover() -> list[Target]:

@@ -1,129 +1,177 @@
-"""The host's innermost loops: evenly spaced rows of one width, and transposed squares of items."""
+"""The host's innermost loops, which copy a `Plane` of rows on one thread."""
 
-from ..native import compiled, helper, inline, move_bytes, prefetch, stream_line, transpose_square
+from ..native import Struct, compiled, helper, inline, move_bytes, prefetch, stream_line, transpose_square
 from .tuning import HOST_TUNING
 
 _LINE = 64
-_LIBC_WIDTH = 1024  # from here on, memcpy's call is cheap beside the copy
+_PATTERN_RUN = 16 << 10  # stays in the innermost cache
+
+
+class Loop(Struct):
+    count: int
+    dst_stride: int
+    src_stride: int
+
+
+class Plane(Struct):
+    width: int
+    inner: Loop
+    outer: Loop
+    streaming: bool  # the destination would not stay in the cache anyway
 
 
 @inline
-def _copy_short_rows(
-    dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, count: int, unit: int
-) -> None:
+def _copy_short_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
     """Rows of `unit` to `2 * unit` bytes, each as one move or as two that overlap."""
-    tail = width - unit
-    is_sparse = max(abs(dst_pitch), abs(src_pitch)) >= _LINE
-    dst_ahead, src_ahead = HOST_TUNING.prefetch_rows * dst_pitch, HOST_TUNING.prefetch_rows * src_pitch
-    for _ in range(count):
-        if is_sparse:
-            prefetch(dst + dst_ahead)
-            prefetch(src + src_ahead)
-        move_bytes(dst, src, unit)
-        if tail:
-            move_bytes(dst + tail, src + tail, unit)
-        dst += dst_pitch
-        src += src_pitch
+    count, dst_pitch, src_pitch = plane.inner.count, plane.inner.dst_stride, plane.inner.src_stride
+    tail = plane.width - unit if unit > 1 else 0
+    for line in range(plane.outer.count):
+        to, start = dst + line * plane.outer.dst_stride, src + line * plane.outer.src_stride
+        for _ in range(count):
+            move_bytes(to, start, unit)
+            if tail:
+                move_bytes(to + tail, start + tail, unit)
+            to += dst_pitch
+            start += src_pitch
+
+
+@inline
+def _copy_sparse_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
+    """The same for rows that each miss the cache, where one more move costs nothing beside the wait."""
+    count, dst_pitch, src_pitch = plane.inner.count, plane.inner.dst_stride, plane.inner.src_stride
+    tail, ahead = plane.width - unit, HOST_TUNING.prefetch_rows
+    for line in range(plane.outer.count):
+        to, start = dst + line * plane.outer.dst_stride, src + line * plane.outer.src_stride
+        for _ in range(count):
+            prefetch(to + ahead * dst_pitch)
+            prefetch(start + ahead * src_pitch)
+            move_bytes(to, start, unit)
+            move_bytes(to + tail, start + tail, unit)
+            to += dst_pitch
+            start += src_pitch
 
 
 @helper
-def _copy_medium_rows(dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, count: int) -> None:
-    # The processor's own prefetcher needs longer runs than these to get going.
-    rows_ahead = 1 + HOST_TUNING.prefetch_bytes // width
-    dst_ahead, src_ahead = rows_ahead * dst_pitch, rows_ahead * src_pitch
-    last = width - _LINE
-    for _ in range(count):
-        for offset in range(0, width, _LINE):
-            start = min(offset, last)
-            prefetch(dst + dst_ahead + start)
-            prefetch(src + src_ahead + start)
-            move_bytes(dst + start, src + start, _LINE)
-        dst += dst_pitch
-        src += src_pitch
-
-
-@helper
-def _stream_rows(dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, count: int) -> None:
-    """Write whole lines without reading them first, which saves a third of the memory traffic."""
+def _ahead(pitch: int, width: int) -> int:
+    """How far ahead to prefetch: along the row if it is long, else some rows on."""
     distance = HOST_TUNING.prefetch_bytes
-    ahead = distance if width > 2 * distance else (1 + distance // width) * src_pitch
-    for _ in range(count):
-        head = -dst % _LINE
-        end = width - (dst + width) % _LINE
-        prefetch(dst + dst_pitch)
-        prefetch(dst + dst_pitch + width - 1)
-        move_bytes(dst, src, head)
-        for offset in range(head, end, _LINE):
-            prefetch(src + offset + ahead)
-            stream_line(dst + offset, src + offset)
-        move_bytes(dst + end, src + end, width - end)
-        dst += dst_pitch
-        src += src_pitch
+    return distance if width > 2 * distance else (1 + distance // width) * pitch
+
+
+@inline
+def _copy_lines(dst: int, src: int, width: int, dst_ahead: int, src_ahead: int) -> None:
+    for offset in range(0, width, _LINE):
+        start = min(offset, width - _LINE)
+        prefetch(dst + dst_ahead + start)
+        prefetch(src + src_ahead + start)
+        move_bytes(dst + start, src + start, _LINE)
+
+
+@inline
+def _stream_lines(dst: int, src: int, width: int, src_ahead: int) -> None:
+    """Write whole lines without reading them first, which saves a third of the memory traffic."""
+    head, end = -dst % _LINE, width - (dst + width) % _LINE
+    move_bytes(dst, src, head)
+    for offset in range(head, end, _LINE):
+        prefetch(src + offset + src_ahead)
+        stream_line(dst + offset, src + offset)
+    move_bytes(dst + end, src + end, width - end)
 
 
 @helper
-def _repeat(dst: int, src: int, width: int, count: int) -> None:
-    """Fill adjacent rows from one, by doubling what is already there while that stays in the cache."""
+def _copy_long_rows(dst: int, src: int, plane: Plane) -> None:
+    width, inner, outer = plane.width, plane.inner, plane.outer
+    streams = plane.streaming and width >= HOST_TUNING.streaming_width
+    dst_ahead, src_ahead = _ahead(inner.dst_stride, width), _ahead(inner.src_stride, width)
+    for line in range(outer.count):
+        to, start = dst + line * outer.dst_stride, src + line * outer.src_stride
+        for _ in range(inner.count):
+            if streams:
+                prefetch(to + inner.dst_stride)  # the next row's partial lines
+                prefetch(to + inner.dst_stride + width - 1)
+                _stream_lines(to, start, width, src_ahead)
+            elif width < HOST_TUNING.libc_width:
+                _copy_lines(to, start, width, dst_ahead, src_ahead)
+            else:
+                move_bytes(to, start, width)
+            to += inner.dst_stride
+            start += inner.src_stride
+
+
+@compiled
+def repeat_row(dst: int, src: int, width: int, count: int) -> None:
+    """Lay one row side by side, by doubling what is already there."""
     move_bytes(dst, src, width)
     done = run = width
     while done < width * count:
         move_bytes(dst + done, dst, min(run, width * count - done))
         done += run
-        if done <= 1 << 14:
+        if done <= _PATTERN_RUN:
             run = done
 
 
-@compiled
-def copy_rows(
-    dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, count: int, streaming: bool
-) -> None:
-    """`streaming` says that the destination would not stay in the cache anyway."""
-    if src_pitch == 0 and dst_pitch == width and width < _LINE <= count:
-        _repeat(dst, src, width, count)
-    elif width < 2:
-        _copy_short_rows(dst, dst_pitch, src, src_pitch, 1, count, 1)
-    elif width < 4:
-        _copy_short_rows(dst, dst_pitch, src, src_pitch, width, count, 2)
-    elif width < 8:
-        _copy_short_rows(dst, dst_pitch, src, src_pitch, width, count, 4)
-    elif width < 16:
-        _copy_short_rows(dst, dst_pitch, src, src_pitch, width, count, 8)
-    elif width < 32:
-        _copy_short_rows(dst, dst_pitch, src, src_pitch, width, count, 16)
-    elif width <= _LINE:
-        _copy_short_rows(dst, dst_pitch, src, src_pitch, width, count, 32)
-    elif streaming and width >= HOST_TUNING.streaming_width:
-        _stream_rows(dst, dst_pitch, src, src_pitch, width, count)
-    elif width < _LIBC_WIDTH:
-        _copy_medium_rows(dst, dst_pitch, src, src_pitch, width, count)
+@inline
+def _copy_rows_of(dst: int, src: int, plane: Plane, unit: int) -> None:
+    is_sparse = max(abs(plane.inner.dst_stride), abs(plane.inner.src_stride)) >= _LINE
+    if is_sparse and plane.inner.count > HOST_TUNING.sparse_rows:
+        _copy_sparse_rows(dst, src, plane, unit)
     else:
-        for row in range(count):
-            move_bytes(dst + row * dst_pitch, src + row * src_pitch, width)
+        _copy_short_rows(dst, src, plane, unit)
+
+
+@compiled
+def copy_plane(dst: int, src: int, plane: Plane) -> None:
+    width, inner, outer = plane.width, plane.inner, plane.outer
+    if inner.src_stride == 0 and inner.dst_stride == width and width < _LINE <= inner.count:
+        for line in range(outer.count):
+            repeat_row(dst + line * outer.dst_stride, src + line * outer.src_stride, width, inner.count)
+    elif width < 2:
+        _copy_rows_of(dst, src, plane, 1)
+    elif width < 4:
+        _copy_rows_of(dst, src, plane, 2)
+    elif width < 8:
+        _copy_rows_of(dst, src, plane, 4)
+    elif width < 16:
+        _copy_rows_of(dst, src, plane, 8)
+    elif width < 32:
+        _copy_rows_of(dst, src, plane, 16)
+    elif width <= _LINE:
+        _copy_rows_of(dst, src, plane, 32)
+    else:
+        _copy_long_rows(dst, src, plane)
 
 
 @helper
-def square_side(unit: int) -> int:
-    """How many items each way `transpose_squares` takes at a time; 0 if it cannot take such items."""
-    if unit in (1, 2, 4):
-        return 16
-    return 8 if unit == 8 else 0
+def square_side(plane: Plane) -> int:
+    """The side of the squares of items in which `transpose_plane` can work; 0 if it cannot."""
+    unit = plane.width
+    side = 8 if unit == 8 else 16
+    length, height = plane.inner.count, plane.outer.count
+    is_transpose = plane.inner.dst_stride == unit == plane.outer.src_stride and unit in (1, 2, 4, 8)
+    if not is_transpose or min(length, height) < side:
+        return 0
+    # Squares overlap at the edges, and the wider the item, the less they gain to pay for that.
+    covered = (length + side - 1 & -side) * (height + side - 1 & -side)
+    return side if covered * unit <= 10 * length * height else 0
 
 
 @compiled
-def transpose_squares(dst: int, dst_pitch: int, src: int, src_pitch: int, unit: int, count: int) -> None:
-    """Write `count` adjacent squares, which the source holds transposed and one below another."""
-    side = square_side(unit)
-    for _ in range(count):
-        for line in range(side):
-            prefetch(src + line * src_pitch + 2 * _LINE)
-            prefetch(dst + line * dst_pitch + 2 * _LINE)
-        if unit == 1:
-            transpose_square(dst, dst_pitch, src, src_pitch, 1, 16)
-        elif unit == 2:
-            transpose_square(dst, dst_pitch, src, src_pitch, 2, 16)
-        elif unit == 4:
-            transpose_square(dst, dst_pitch, src, src_pitch, 4, 16)
-        else:
-            transpose_square(dst, dst_pitch, src, src_pitch, 8, 8)
-        dst += side * unit
-        src += side * src_pitch
+def transpose_plane(dst: int, src: int, plane: Plane) -> None:
+    """The last square each way overlaps the one before it, so no edge is left over."""
+    unit, side, length, height = plane.width, square_side(plane), plane.inner.count, plane.outer.count
+    dst_pitch, src_pitch = plane.outer.dst_stride, plane.inner.src_stride
+    for top in range(0, height, side):
+        for left in range(0, length, side):
+            row, column = min(top, height - side), min(left, length - side)
+            to, start = dst + row * dst_pitch + column * unit, src + column * src_pitch + row * unit
+            for line in range(side):
+                prefetch(start + line * src_pitch + 2 * _LINE)
+                prefetch(to + line * dst_pitch + 2 * _LINE)
+            if unit == 1:
+                transpose_square(to, dst_pitch, start, src_pitch, 1, 16)
+            elif unit == 2:
+                transpose_square(to, dst_pitch, start, src_pitch, 2, 16)
+            elif unit == 4:
+                transpose_square(to, dst_pitch, start, src_pitch, 4, 16)
+            else:
+                transpose_square(to, dst_pitch, start, src_pitch, 8, 8)

@@ -11,8 +11,10 @@ class _HostTuning(Struct):
     streaming_width: int
     prefetch_rows: int
     prefetch_bytes: int
-    tile_rows: int
-    tile_planes: int
+    libc_width: int
+    tile_side: int
+    sparse_rows: int
+    cached_work: int
 
 
 HOST_TUNING = static(_HostTuning)
@@ -20,8 +22,10 @@ HOST_TUNING.work_per_thread = 48 << 10
 HOST_TUNING.largest_piece = 1 << 20
 HOST_TUNING.pieces_per_thread = 4
 HOST_TUNING.streaming_bytes = 24 << 20
-HOST_TUNING.streaming_width = 512
+HOST_TUNING.streaming_width = 256
 HOST_TUNING.prefetch_rows = 16
 HOST_TUNING.prefetch_bytes = 2048
-HOST_TUNING.tile_rows = 64
-HOST_TUNING.tile_planes = 64
+HOST_TUNING.libc_width = 1024
+HOST_TUNING.tile_side = 64
+HOST_TUNING.sparse_rows = 64
+HOST_TUNING.cached_work = 384 << 10

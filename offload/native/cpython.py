@@ -12,16 +12,19 @@ PyEval_RestoreThread = external("PyEval_RestoreThread")
 PyEval_SaveThread = external("PyEval_SaveThread")
 PyLong_AsLongLong = external("PyLong_AsLongLong")
 PyLong_FromLongLong = external("PyLong_FromLongLong")
+PyObject_GetAttr = external("PyObject_GetAttr")
 PySequence_GetItem = external("PySequence_GetItem")
 PySequence_Size = external("PySequence_Size")
 PyTuple_GetItem = external("PyTuple_GetItem")
 PyTuple_Size = external("PyTuple_Size")
 PyType_GetFlags = external("PyType_GetFlags")
+PyType_IsSubtype = external("PyType_IsSubtype", returns_int=True)
 Py_DecRef = external("Py_DecRef")
 
 _LONG_SUBCLASS = 1 << 24
 _TUPLE_SUBCLASS = 1 << 26
 NPY_ARRAY_WRITEABLE = 0x400
+NPY_OBJECT, NPY_VOID, NPY_NTYPES_LEGACY = 17, 20, 24
 _COUNT_WORDS = object.__basicsize__ // 8 - 1  # more than one in a free-threaded build
 
 
@@ -48,6 +51,11 @@ class PyArrayDescr(Struct):
     type_num: Int32
     flags: int
     elsize: int
+
+
+@helper
+def is_instance(address: int, kind: int) -> bool:
+    return PyType_IsSubtype(at(PyObject, address).type, kind) != 0
 
 
 @helper

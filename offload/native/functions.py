@@ -35,9 +35,13 @@ _helpers: set[Callable[..., Any]] = set()
 _units: dict[Callable[..., Any], "_Unit"] = {}
 
 
-@functools.cache
-def _prototype(arity: int, result: Any = ctypes.c_int64) -> Any:
+def _prototype(arity: int, result: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *[ctypes.c_int64] * arity)
+
+
+@functools.cache
+def _c_function(address: int, arity: int, result: Any = ctypes.c_int64) -> Any:
+    return _prototype(arity, result)(address)
 
 
 def _numba_type(annotation: Any) -> Any:
@@ -146,7 +150,7 @@ def compiled(function: F) -> F:
 
     @functools.wraps(function)
     def from_python(*arguments: Any) -> Any:
-        return _prototype(len(arguments))(unit.address())(*arguments)
+        return _c_function(unit.address(), len(arguments))(*arguments)
 
     def emit(site: CallSite) -> Any:
         return site.call(symbol_address(site.builder, _symbol(function)), _arguments(site, function))
@@ -219,7 +223,7 @@ def external(symbol: str, *, returns_int: bool = False, fixed: int | None = None
 
     def from_python(*arguments: Any) -> int:
         result = ctypes.c_int32 if returns_int else ctypes.c_int64
-        return int(_prototype(len(arguments), result)((symbol, _PROCESS))(*arguments))
+        return int(_c_function(address, len(arguments), result)(*arguments))
 
     def emit(site: CallSite) -> Any:
         return site.call(
@@ -228,7 +232,8 @@ def external(symbol: str, *, returns_int: bool = False, fixed: int | None = None
 
     # Under its own name it could clash with numba's or LLVM's declaration, whose prototype differs.
     alias = f"offload.{symbol}"
-    binding.add_symbol(alias, ctypes.cast(_PROCESS[symbol], ctypes.c_void_p).value)
+    address = ctypes.cast(_PROCESS[symbol], ctypes.c_void_p).value
+    binding.add_symbol(alias, address)
     return primitive(emit)(from_python if fixed is None else compiled_only(symbol))
 
 
@@ -244,7 +249,7 @@ class FunctionTable:
         binding.add_symbol(f"{self._name}.{symbol}", ctypes.addressof(slot))
 
         def from_python(*arguments: Any) -> int:
-            return int(_prototype(len(arguments), ctypes.c_int32)(slot.value)(*arguments))
+            return int(_c_function(slot.value, len(arguments), ctypes.c_int32)(*arguments))
 
         def emit(site: CallSite) -> Any:
             slot_address = symbol_address(site.builder, f"{self._name}.{symbol}")

@@ -20,7 +20,7 @@ def _copy_batch(transfers: Transfer, count: int) -> int:
     nbytes = 0
     for number in range(count):
         nbytes += byte_count(transfers[number])
-    move(transfers, count, nbytes >= HOST_TUNING.streaming_bytes)
+    move(transfers, count, nbytes >= HOST_TUNING.streaming_bytes, True)
     return DONE
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Annotated
 
 from offload.core.transfer import Transfer
-from offload.native import Struct, Word, helper, libc, local, static
+from offload.native import Struct, Word, compiled, helper, libc, local, static
 
 from . import driver
 from .driver import CU_STREAM_LEGACY, ok
@@ -83,6 +83,12 @@ def finish(stream: int, succeeded: bool) -> bool:
 def wait_for(gpu: Gpu, stream: int = CU_STREAM_LEGACY) -> bool:
     """Wait for one of the caller's streams."""
     return enter(gpu.primary_context) and leave(finish(stream, True))
+
+
+@compiled
+def drain(gpu: Gpu) -> bool:
+    """Wait for everything that callers have queued. Our own work is over when each call returns."""
+    return enter(gpu.primary_context) and leave(ok(driver.cuCtxSynchronize(), "cuCtxSynchronize"))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from offload.core.boxes import Split, ceil_div, plan_split, take_box
 from offload.core.transfer import Transfer, Walk, advance, first_byte, normalise, start_walk
-from offload.native import Struct, Word, address_of, at, compiled, helper, local, move_bytes, size_of
+from offload.native import Struct, Word, address_of, at, compiled, helper, libc, local, move_bytes, size_of
 
 from . import driver
 from .driver import ok
@@ -58,7 +58,7 @@ class _Batch(Struct):
     count: int
     widest: int  # the most groups of threads that a block needs; every block gets that many
     needed: int
-    shape_at: int  # of the shape that is being added; 0 if it is not in the table yet
+    shape_at: int  # of the latest shape, which the next blocks may share; 0 if there is none
     table: RowTable
     blocks: Annotated[list[RowBlock], _TABLE_BLOCKS]
 
@@ -108,7 +108,9 @@ def _add_rows(gpu: Gpu, batch: _Batch, box: Transfer) -> bool:
     shape, walk = local(RowShape), local(Walk)
     shape_rows(shape, box)
     groups = ceil_div(shape.threads, THREADS)
-    batch.shape_at = 0
+    latest, nbytes = at(RowShape, address_of(batch.table) + batch.shape_at), _stored_size(shape)
+    if batch.shape_at and (latest.rank != shape.rank or libc.memcmp(latest, shape, nbytes)):
+        batch.shape_at = 0
     start_walk(walk, box, box.rank)
     while _has_room(batch, shape, groups) or _flush(gpu, batch):
         if not batch.shape_at:

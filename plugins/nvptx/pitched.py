@@ -59,7 +59,7 @@ def _copy_volume(transfer: Transfer, walk: Walk) -> int:
     for fields, side, address in ((copy.dst, transfer.dst, walk.dst), (copy.src, transfer.src, walk.src)):
         fields.memory_type, fields.host, fields.device = _memory_type(side), address, address
         fields.pitch, fields.height = side.stride[1], side.stride[2] // side.stride[1]
-    return driver.cuMemcpy3D(copy)
+    return driver.cuMemcpy3DAsync(copy, CU_STREAM_LEGACY)
 
 
 @helper
@@ -70,7 +70,9 @@ def _copy_plane(transfer: Transfer, walk: Walk, is_unaligned: bool) -> int:
     for fields, side, address in ((copy.dst, transfer.dst, walk.dst), (copy.src, transfer.src, walk.src)):
         fields.memory_type, fields.host, fields.device = _memory_type(side), address, address
         fields.pitch = side.stride[1]
-    return driver.cuMemcpy2DUnaligned(copy) if is_unaligned else driver.cuMemcpy2D(copy)
+    return (
+        driver.cuMemcpy2DUnaligned(copy) if is_unaligned else driver.cuMemcpy2DAsync(copy, CU_STREAM_LEGACY)
+    )
 
 
 @helper
@@ -95,12 +97,12 @@ def _descend(transfer: Transfer) -> int:
     if rank == 3:
         result = _try_rung(transfer, 3, False)
         if result not in _REFUSALS:
-            return DONE if ok(result, "cuMemcpy3D") else FAILED
+            return DONE if ok(result, "cuMemcpy3DAsync") else FAILED
         log_fallback("the driver refused cuMemcpy3D: copying plane by plane")
     if rank >= 2:
         result = _try_rung(transfer, 2, False)
         if result not in _REFUSALS:
-            return DONE if ok(result, "cuMemcpy2D") else FAILED
+            return DONE if ok(result, "cuMemcpy2DAsync") else FAILED
         log_fallback("the driver refused cuMemcpy2D: trying cuMemcpy2DUnaligned")
         result = _try_rung(transfer, 2, True)
         if result not in _REFUSALS:
@@ -116,5 +118,5 @@ def _descend(transfer: Transfer) -> int:
 @compiled
 def copy_by_driver(transfer: Transfer) -> int:
     outcome = _descend(transfer)
-    # Even the blocking calls may return before an upload, or a copy within a device, has finished.
+    # A blocking call would need this too: it may return before an upload or a copy within a device ends.
     return outcome if finish(CU_STREAM_LEGACY, outcome != FAILED) else FAILED

@@ -4,12 +4,13 @@ import ctypes
 import os
 from collections.abc import Callable
 
-from offload.core import registry, settings
+from offload.core import ledger, registry, settings
 from offload.core.contract import DLPACK_CUDA, Operations, Plugin
 from offload.core.errors import OffloadError, OutOfMemoryError, last_exception
+from offload.native import address_of
 
 from . import driver, routes
-from .gpus import GPUS, MAX_GPUS, Gpu, current
+from .gpus import GPUS, MAX_GPUS, Gpu, current, drain
 from .modules import load_rows_kernels
 from .operations import operations
 from .pointers import Attributes, read_attributes
@@ -27,6 +28,7 @@ class NvptxPlugin(Plugin):
     def __init__(self, library: ctypes.CDLL | None = None) -> None:
         """`library` stands in for libcuda."""
         self._library = library
+        self._can_drain = False
         self._process = os.getpid()
 
     def device_count(self) -> int:
@@ -73,6 +75,7 @@ class NvptxPlugin(Plugin):
         with current(gpu.context):
             load_rows_kernels(gpu)
         GPUS.last_opened = ordinal
+        self._can_drain = bool(address_of(drain) and address_of(ledger.update))
         return operations()
 
     def owner(self, address: int) -> int | None:
@@ -102,6 +105,10 @@ class NvptxPlugin(Plugin):
 
     def allocate_pinned(self, ordinal: int, nbytes: int) -> int:
         return self._allocate(ordinal, driver.cuMemHostAlloc, nbytes, driver.PINNED_FOR_EVERY_GPU)
+
+    def drain(self, ordinal: int) -> bool:
+        # Before the first copy nothing is compiled yet, and compiling would take a lock.
+        return os.getpid() == self._process and self._can_drain and bool(drain(GPUS.by_ordinal[ordinal]))
 
     def free(self, ordinal: int, address: int) -> None:
         self._free(ordinal, driver.cuMemFree, address)

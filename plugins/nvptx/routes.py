@@ -41,7 +41,11 @@ def uses_bus_badly(transfer: Transfer) -> bool:
         return False
     unit = unit_for(transfer)
     is_broadcast = packed_size(transfer) < byte_count(transfer)
-    return SKEWED < unit < TUNING.bus_unit or is_broadcast or cross_axis(transfer, transfer.src) != 0
+    return (
+        SKEWED - TUNING.skewed_is_bad < unit < TUNING.bus_unit
+        or is_broadcast
+        or cross_axis(transfer, transfer.src) != 0
+    )
 
 
 @compiled
@@ -83,7 +87,7 @@ def _choose_for_pinned(transfer: Transfer, is_one_call: bool) -> int:
         is_narrow = run < (TUNING.narrow_download if has_many_threads else TUNING.narrow_download_alone)
         suits_driver = run >= WIDE_ROW and abs(host.stride[1]) < TUNING.driver_download_pitch
 
-    if is_narrow and nbytes >= TUNING.small_bytes:
+    if is_narrow and nbytes // run >= TUNING.narrow_rows:
         return _take(STAGED, transfer, "the bus is slow for narrow rows, so threads pack them")
     if is_one_call and suits_driver:
         return _take(DRIVER, transfer, "wide rows of pinned memory")

@@ -14,7 +14,7 @@ from offload.core.transfer import (
 from offload.native import address_of, compiled, helper, move_bytes
 
 from .kernels.axes import THREADS, UNITS, Axis
-from .kernels.rows import FILL_WORD, SKEWED, SKEWED_WORD, FillBlock, RowShape, repeats_for
+from .kernels.rows import FILL_WORD, SKEWED, SKEWED_WORD, FillBlock, RowShape, most_repeats
 from .kernels.tiles import TILE_FORMS, TileShape, tile_along, tile_items
 from .tuning import TUNING
 
@@ -80,8 +80,9 @@ def _spread_rows(shape: RowShape, box: Transfer) -> None:
     inner = 1
     for number in range(shape.rank):
         inner *= shape.axes[number].extent
+    steps = shape.repeated.extent
+    shape.repeats = repeats = min(1 + inner * steps // TUNING.busy_threads, most_repeats(shape.unit))
     # Enough lanes that a group of threads covers adjacent memory at each step.
-    repeats, steps = repeats_for(shape.unit), shape.repeated.extent
     shape.lane_bits = _ceil_log2(min(ceil_div(THREADS, inner), ceil_div(steps, repeats)))
     shape.threads = inner * (ceil_div(steps, repeats << shape.lane_bits) << shape.lane_bits)
 

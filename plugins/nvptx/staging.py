@@ -16,9 +16,7 @@ from offload.core.mover import move
 from offload.core.transfer import (
     HOST,
     Transfer,
-    byte_count,
     clone_into,
-    cross_axis,
     normalise,
     place,
     set_row,
@@ -161,7 +159,7 @@ def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bo
         started = enqueue(gpu, _packs(slot), slot.parts, slot.stream)
         started = started and enqueue(gpu, _unpacks(slot), slot.parts, slot.stream)
     elif feed.is_upload:
-        move(_packs(slot), slot.parts, False)
+        move(_packs(slot), slot.parts, TUNING.stream_into_slots, False)
         started = not hops or _hop(gpu, slot, slot.scratch, slot.pinned)
         started = started and enqueue(gpu, gpu_legs, slot.parts, slot.stream)
     else:
@@ -180,7 +178,7 @@ def _finish_chunk(slot: Slot, feed: _Feed) -> bool:
     else:
         arrived = finish(slot.stream, True)
     if arrived and not (feed.is_upload or feed.by_gpu_alone):
-        move(_unpacks(slot), slot.parts, feed.streaming)
+        move(_unpacks(slot), slot.parts, feed.streaming, False)
     return arrived
 
 

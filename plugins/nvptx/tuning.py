@@ -26,6 +26,10 @@ class _Tuning(Struct):
     skewed_below_unit: int
     skewed_width: int
     tile_bytes: int
+    busy_threads: int
+    narrow_rows: int
+    stream_into_slots: int
+    skewed_is_bad: int
 
 
 TUNING = static(_Tuning)
@@ -48,5 +52,7 @@ TUNING.bus_unit = 4
 TUNING.streaming_bytes = 24 << 20
 TUNING.two_streams = 0
 TUNING.skewed_below_unit = 4
-TUNING.skewed_width = 64
+TUNING.skewed_width = 192
+TUNING.busy_threads = 64 << 10
+TUNING.narrow_rows = 8192
 TUNING.tile_bytes = 16 << 10

@@ -264,7 +264,7 @@ class FakeCuda:
         _require(backing)
         self._stream(stream).work.append(lambda: ctypes.memset(backing, value, size))
 
-    def _pitched(self, copy, depth):
+    def _pitched(self, copy, depth, stream):
         if 0 in (copy.width, copy.height, depth):
             return
         rows, is_device = [], []
@@ -281,18 +281,19 @@ class FakeCuda:
                 for row in range(copy.height)
             )
             rows.append([base + side.x + number * side.pitch for number in numbers])
-        self._copy(self._stream(0), copy.width, *rows, *is_device)
-        if not is_device[0]:
+        self._copy(self._stream(stream), copy.width, *rows, *is_device)
+
+    def _cuMemcpy2DAsync(self, copy, stream):
+        self._pitched(CUDA_MEMCPY2D.from_address(copy), 1, stream)
+
+    def _cuMemcpy2DUnaligned(self, copy):
+        self._cuMemcpy2DAsync(copy, 0)
+        if CUDA_MEMCPY2D.from_address(copy).dst.memory_type != CU_MEMORYTYPE_DEVICE:
             self._cuStreamSynchronize(0)
 
-    def _cuMemcpy2D(self, copy):
-        self._pitched(CUDA_MEMCPY2D.from_address(copy), 1)
-
-    _cuMemcpy2DUnaligned = _cuMemcpy2D
-
-    def _cuMemcpy3D(self, address):
+    def _cuMemcpy3DAsync(self, address, stream):
         copy = CUDA_MEMCPY3D.from_address(address)
-        self._pitched(copy, copy.depth)
+        self._pitched(copy, copy.depth, stream)
 
     # Kernels
 

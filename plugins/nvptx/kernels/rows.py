@@ -17,8 +17,8 @@ LONGEST_PATTERN = 256
 
 
 @helper
-def repeats_for(unit: int) -> int:
-    """How many units a thread moves, to spread the cost of finding its place and keep more loads in flight."""
+def most_repeats(unit: int) -> int:
+    """How many units a thread may move, to spread the cost of finding its place and keep more loads in flight."""
     if unit == SKEWED or unit == 16:
         return 4
     return 8 if unit >= 4 else 16
@@ -30,6 +30,7 @@ class RowShape(Struct):
     unit: int
     width: int
     threads: int
+    repeats: int  # the steps that a thread takes, up to `most_repeats`
     lane_bits: int  # a thread's steps are 2**lane_bits apart, and its neighbours take those between
     repeated: Axis
     rank: int
@@ -72,13 +73,14 @@ class _Step:
 
 
 def _steps(k: Emitter, shape: Any, unit: int, rest: Value, dst: Value, src: Value) -> list[_Step]:
-    axis, lane_bits, repeats = shape.repeated, shape.lane_bits, repeats_for(unit)
+    axis, lane_bits, repeats = shape.repeated, shape.lane_bits, shape.repeats
     group = rest >> lane_bits << lane_bits
     first = (group * repeats + rest - group).assume_32_bits()
     count = k.select(first < axis.extent, (axis.extent - 1 - first >> lane_bits) + 1, 0)
+    count = k.select(count < repeats, count, repeats)
     dst, src = dst + first * axis.dst_stride, src + first * axis.src_stride
     dst_step, src_step = axis.dst_stride << lane_bits, axis.src_stride << lane_bits
-    return [_Step(dst + n * dst_step, src + n * src_step, count > n) for n in range(repeats)]
+    return [_Step(dst + n * dst_step, src + n * src_step, count > n) for n in range(most_repeats(unit))]
 
 
 def _move_units(k: Emitter, steps: list[_Step], unit: int) -> None:
