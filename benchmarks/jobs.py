@@ -131,7 +131,7 @@ def _random_side(rng, dtype, shape, style):
 
 
 def sweep(seed, count, largest):
-    """Ranks 1 to 6, rows of one item to the whole block, and sizes spread evenly in log from 1 KiB to `largest`."""
+    """Ranks 1 to 6, rows from one item to the whole block, and sizes from 1 KiB to `largest`."""
     rng, jobs = np.random.default_rng(seed), []
     while len(jobs) < count:
         dtype = str(rng.choice(["u1", "f2", "f4", "f8"]))

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import timeit
+from typing import Any
 
 import numpy as np
 
@@ -23,25 +24,23 @@ def info() -> None:
         print(f"no devices from the {plugin} plugin: {reason}")
 
 
+def _timed_copy(dst: Any, src: Any) -> str:
+    seconds = min(timeit.repeat(lambda: offload.copy(dst, src), number=1, repeat=5))
+    speed, route = dst.nbytes / seconds / 1e9, offload.explain(dst, src).route
+    return f"{dst.nbytes / 1e6:.0f} MB in {seconds * 1e3:.1f} ms, {speed:.1f} GB/s ({route} route)"
+
+
 def demo() -> None:
     """copy a block to the default device and back, check it, and time it"""
     names = {device.number: device.name for device in offload.devices()}
-    print(
-        f"Copying the interior of a 258^3 float64 grid to {names.get(offload.omp_get_default_device(), 'the host')}."
-    )
+    place = names.get(offload.omp_get_default_device(), "the host")
+    print(f"Copying the interior of a 258^3 float64 grid to {place}.")
     print("The first run on a machine compiles for some seconds.", flush=True)
     interior = np.s_[1:-1, 1:-1, 1:-1]
     grid = np.random.default_rng(0).random((258, 258, 258))
     there, back = offload.to_device(np.zeros_like(grid)), np.zeros_like(grid)
-    for label, dst, src in (
-        ("there", there[interior], grid[interior]),
-        ("back", back[interior], there[interior]),
-    ):
-        seconds = min(timeit.repeat(lambda dst=dst, src=src: offload.copy(dst, src), number=1, repeat=5))  # type: ignore[misc]
-        route = offload.explain(dst, src).route
-        print(
-            f"{label:>5}: {dst.nbytes / 1e6:.0f} MB in {seconds * 1e3:.1f} ms, {dst.nbytes / seconds / 1e9:.1f} GB/s ({route} route)"
-        )
+    print("there:", _timed_copy(there[interior], grid[interior]))
+    print(" back:", _timed_copy(back[interior], there[interior]))
     expected = np.pad(grid[interior], 1)
     if not (np.array_equal(back, expected) and np.array_equal(offload.to_host(there), expected)):
         sys.exit("WRONG: the copy differs from NumPy's")

@@ -35,6 +35,7 @@ def tiny_thresholds():
         "smallest_chunk": 700,
         "engine_bytes": 512,
         "small_bytes": 64,
+        "wasteful_bytes": 64,
         "tile_bytes": 0,
         "many_threads": 2,
         "narrow_rows": 20,
@@ -42,7 +43,7 @@ def tiny_thresholds():
         "skewed_width": 24,
     }
     with (
-        machine.overridden(TUNING, **gpu, small_flat_bytes=0, streaming_bytes=0),
+        machine.overridden(TUNING, **gpu, small_flat_bytes=0),
         machine.overridden(HOST_TUNING, work_per_thread=256, cached_work=0, streaming_bytes=0),
     ):
         yield

@@ -92,6 +92,15 @@ def test_conflicts_are_refused():
     assert len(offload.plan([(a[0], b[0])] * 2)) == 2
 
 
+def test_a_plans_numpy_arrays_cannot_move():
+    dst = np.zeros(4)
+    plan = offload.plan([(dst, np.ones(4))])
+    with pytest.raises(ValueError, match="cannot resize"):
+        dst.resize(10**6, refcheck=False)
+    plan()
+    assert dst.tolist() == [1] * 4
+
+
 def test_an_empty_plan_runs():
     for pairs in ([], [(np.empty(0), np.empty(0))]):
         assert offload.plan(pairs)() is None

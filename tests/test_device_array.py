@@ -56,10 +56,30 @@ def test_new_arrays_keep_fortran_order_only(device):
         assert not np.shares_memory(back, src)
 
 
+def test_a_large_download_into_a_new_array():
+    array = offload.empty((2100, 2100), "M8[s]", order="F")
+    offload.fill(array, np.datetime64(77, "s"))
+    result = offload.to_host(array)
+    assert result.flags.f_contiguous
+    assert (result == np.datetime64(77, "s")).all()
+
+
 @pytest.mark.parametrize(
     "key",
-    [1, -1, (), ..., np.s_[::-1], np.s_[1, 2, 3], np.s_[..., 1::2], np.s_[None, 2:, None, -9:9:3], np.s_[3:1], np.int8(2), np.s_[:: 2**70]],
-)  # fmt: skip
+    [
+        1,
+        -1,
+        (),
+        ...,
+        np.s_[::-1],
+        np.s_[1, 2, 3],
+        np.s_[..., 1::2],
+        np.s_[None, 2:, None, -9:9:3],
+        np.s_[3:1],
+        np.int8(2),
+        np.s_[:: 2**70],
+    ],
+)
 def test_slicing_is_numpys(key):
     result = offload.to_host(offload.to_device(GRID)[key])
     expected = GRID[:1] if key == np.s_[:: 2**70] else GRID[key]

@@ -145,7 +145,8 @@ def test_pytorch_side_stream(torch, route):
 def test_cupy_side_stream_and_pool_memory(route):
     cupy = pytest.importorskip("cupy")
     slow_fill = cupy.RawKernel(
-        'extern "C" __global__ void f(int* a) { long t = clock64(); while (clock64() - t < 5e7); a[threadIdx.x] = 7; }',
+        'extern "C" __global__ void f(int* a) {'
+        "long t = clock64(); while (clock64() - t < 5e7); a[threadIdx.x] = 7; }",
         "f",
     )
     with cupy.cuda.Stream(non_blocking=True), cupy.cuda.using_allocator(cupy.cuda.malloc_async):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import logging
 
 import numpy as np
@@ -146,6 +147,17 @@ def test_the_route_follows_the_memory_and_the_shape(dst_place, src_place, column
         assert offload.explain(dst, src).route == route
 
 
+def test_the_driver_never_gets_many_narrow_rows():
+    """Its pitched copy is hundreds of times slower than a kernel on them, even if one side is dense."""
+    for dense, sparse in itertools.permutations(["host", "pinned", "gpu"], 2):
+        arrays = (
+            offload.empty((50 << 20, 1), "u1", **PLACES[dense]),
+            offload.empty((50 << 20, 2), "u1", **PLACES[sparse])[:, :1],
+        )
+        with preferring(routes.AUTO):
+            assert "driver" not in (offload.explain(*arrays).route, offload.explain(*arrays[::-1]).route)
+
+
 @pytest.mark.parametrize("pinned_part", [np.s_[:8192], np.s_[8192:], np.s_[4096:8192]])
 def test_partly_registered_memory(pinned_part, route):
     storage = np.zeros(5 * 4096, "u1")
@@ -182,7 +194,8 @@ def test_the_custom_context(run_python):
         machine.cuda("cuMemAlloc_v2", theirs, 1 << 20)
         machine.cuda("cuMemsetD8Async", theirs.value, 3, 1 << 20, 0)
         gpu = machine.GPU_STATE.by_ordinal[0]
-        print(gpu.context != gpu.primary_context, offload.to_host(offload.from_pointer(theirs.value, (1024, 1024), "u1")[:, 5:9]).sum())
+        columns = offload.from_pointer(theirs.value, (1024, 1024), "u1")[:, 5:9]
+        print(gpu.context != gpu.primary_context, offload.to_host(columns).sum())
     """
     assert run_python(script, OFFLOAD_CUDA_CONTEXT="custom") == f"True {3 * 4096}"
 

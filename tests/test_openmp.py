@@ -165,8 +165,18 @@ def test_a_bad_argument_moves_nothing(omp, place, change, reason):
 
 @pytest.mark.parametrize(
     "change",
-    [{"volume": [2, 1.5]}, {"volume": [2**64, 1]}, {"volume": 3}, {"volume": "ab"}, {"num_dims": None}, {"dst_device": 0.5}, {"src": "a"}, {"src": 2**64}, {"src": np.zeros(20, object)}],
-)  # fmt: skip
+    [
+        {"volume": [2, 1.5]},
+        {"volume": [2**64, 1]},
+        {"volume": 3},
+        {"volume": "ab"},
+        {"num_dims": None},
+        {"dst_device": 0.5},
+        {"src": "a"},
+        {"src": 2**64},
+        {"src": np.zeros(20, object)},
+    ],
+)
 def test_values_of_the_wrong_type_move_nothing(change):
     dst = np.zeros(20, "i4")
     arguments = {"dst": dst, "src": np.ones(20, "i4"), **_GOOD, "dst_device": -1, "src_device": -1}

@@ -12,7 +12,8 @@ def test_host_copies_never_load_the_gpu_plugin(run_python):
         offload.copy(a, b[::-1])
         pointer = offload.omp_target_alloc(32, -1)
         offload.omp_target_memcpy(pointer, a, 32, 0, 0, -1, -1)
-        print(offload.to_host(offload.from_pointer(pointer, 4, "f8", device=-1)), "offload_plugins.nvptx" in sys.modules)
+        result = offload.to_host(offload.from_pointer(pointer, 4, "f8", device=-1))
+        print(result, "offload_plugins.nvptx" in sys.modules)
     """
     assert run_python(script) == "[3. 2. 1. 0.] False"
 

@@ -1,9 +1,8 @@
 """`copy`, `fill` and `explain`."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from ..core.contract import DECLINED, DONE, FAILED
 from ..core.dispatch import execute, wait_for_stream
@@ -12,8 +11,8 @@ from ..core.overlap import may_overlap
 from ..core.transfer import HOST, Transfer, byte_count
 from ..native import builtin, compiled, helper, local
 from ..native.cpython import PyEval_RestoreThread, PyEval_SaveThread, PyLong_FromLongLong
-from .dtypes import as_items
-from .operand import Described
+from .dtypes import PLAIN_VALUES, as_items
+from .operand import Described, Operand
 from .pairs import byte_pairs, checked_transfer
 from .plans import Plan
 from .readers import NotAnArrayError, describe
@@ -54,7 +53,7 @@ def _bytes_entry(_: int, arguments: list[int], count: int) -> int:
 
 @compiled
 def _quick_entry(_: int, arguments: list[int], count: int) -> int:
-    """Copy between NumPy's arrays and ours of one plain dtype, with no Python at all. It declines the rest."""
+    """Copy between NumPy's arrays and ours of one plain dtype, with no Python. It declines the rest."""
     dst, src = described_already(arguments[0]), described_already(arguments[1])
     if dst and src and plain_dtype(dst) == plain_dtype(src) != 0:
         return PyLong_FromLongLong(DONE if _copy_described(dst, src) else FAILED)
@@ -100,24 +99,22 @@ def fill(dst: Any, value: Any) -> None:
     A value that the dtype cannot hold, such as 1.5 or 300 for uint8, is an error. Floats are rounded.
     """
     dst = describe(dst)
-    _copy_checked("fill", dst, _fill_source(value, dst))
+    items = _foreign_array(value) or describe(as_items(value, dst.dtype))
+    _copy_checked("fill", dst, items)
 
 
-def _fill_source(value: Any, dst: Described) -> Described:
-    if not isinstance(value, int | float | bytes | tuple | list | np.generic):
-        try:
+def _foreign_array(value: Any) -> Operand | None:
+    """A device's or another library's array, which is copied and never converted."""
+    if not isinstance(value, PLAIN_VALUES):
+        with contextlib.suppress(NotAnArrayError):
             array = describe(value)
-        except NotAnArrayError:
-            pass
-        else:
-            if not isinstance(array, np.ndarray):  # another library's array is copied, never converted
-                return array
-    return describe(as_items(value, dst.dtype))
+            return array if isinstance(array, Operand) else None
+    return None
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """A copy in normal form: `shape` repeats, outermost first, of a row of `row_bytes`. Strides are in bytes."""
+    """A copy in normal form: an array of `shape` whose items are rows of `row_bytes`. Strides are bytes."""
 
     route: str
     reason: str
@@ -133,7 +130,7 @@ class Explanation:
 
 
 def explain(dst: Any, src: Any) -> Explanation:
-    """How `copy(dst, src)` would go. It raises the same errors, but copies nothing. The wording may change."""
+    """How `copy(dst, src)` would go. It raises the same errors, but copies nothing. Wording may change."""
     transfer = checked_transfer("explain", *byte_pairs("explain", describe(dst), describe(src))[0])
     if is_empty(transfer):
         return Explanation("none", "the block is empty", 0, (), (), ())

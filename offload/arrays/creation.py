@@ -21,6 +21,8 @@ from .pairs import checked_transfer
 from .readers import describe
 
 _KINDS = {"device": "device", "managed": "managed", "unified": "managed", "pinned": "pinned"}
+_PAGE_BYTES = 4096
+_FRESH_BYTES = 32 << 20  # malloc gets blocks this large from the system, with no pages behind them yet
 
 
 def _item_type(operation: str, dtype: npt.DTypeLike | ForeignType) -> ItemType:
@@ -88,6 +90,10 @@ def _dense_like(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int)
 def _duplicate(operation: str, array: Described, target: Target) -> Any:
     refuse_objects(operation, array.dtype)
     duplicate = _new(operation, target, _dense_like(array.shape, array.strides, array.itemsize), array.dtype)
+    if target.number == HOST and isinstance(array, Operand) and duplicate.nbytes >= _FRESH_BYTES:
+        # Staging's threads would queue up to fault in the same few huge pages, chunk after chunk.
+        first_bytes = duplicate.reshape(-1, order="A").view(np.uint8)[::_PAGE_BYTES]
+        copy_bytes(operation, first_bytes, np.zeros((), np.uint8))
     copy_bytes(operation, describe(duplicate), array)
     return duplicate
 

@@ -15,7 +15,7 @@ from ..core.registry import Target
 from ..core.transfer import HOST, MAX_RANK
 from . import dlpack
 from .copying import copy, copy_bytes, fill
-from .dtypes import ItemType, refuse_objects
+from .dtypes import PLAIN_VALUES, ItemType, refuse_objects
 from .operand import Layout, Operand, OwnArray, array_interface, as_ndarray, checked_layout, is_dense
 
 
@@ -121,8 +121,7 @@ class DeviceArray(OwnArray):
         return DeviceArray(_select(self._operand, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        is_plain_value = isinstance(value, int | float | complex | str | bytes | tuple | list | np.generic)
-        (fill if is_plain_value else copy)(self[key], value)
+        (fill if isinstance(value, PLAIN_VALUES) else copy)(self[key], value)
 
     def transpose(self, *axes: Any) -> "DeviceArray":
         given = axes[0] if len(axes) == 1 else axes or None

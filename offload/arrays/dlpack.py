@@ -16,11 +16,11 @@ _LEGACY_DEFAULT_STREAM = 1
 _READ_ONLY, _IS_COPY = 1, 2
 
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
-_NAMES = {
-    (code, bits): f"{family}{bits}"
-    for code, family in {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}.items()
-    for bits in (8, 16, 32, 64, 128)
-} | {(6, 8): "bool"} | {(code, 8): f"float8_{name}" for code, name in enumerate(_FLOAT8, start=7)}  # fmt: skip
+_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_NAMES = {(code, bits): f"{name}{bits}" for code, name in _FAMILIES.items() for bits in (8, 16, 32, 64, 128)}
+_NAMES |= {(code, 8): f"float8_{name}" for code, name in enumerate(_FLOAT8, start=7)}
+_NAMES[6, 8] = "bool"
+del _NAMES[2, 128]  # NumPy's float128 is another format
 _CODES = {name: code for (code, _), name in _NAMES.items()}
 
 
@@ -99,7 +99,7 @@ def read(array: Any) -> Operand:
 
 
 def _code_of(dtype: ItemType) -> int:
-    if str(dtype) not in _CODES or dtype.itemsize > 16 or str(dtype) == "float128":
+    if str(dtype) not in _CODES:
         raise BufferError(f"DLPack cannot describe dtype {dtype}")
     return _CODES[str(dtype)]
 

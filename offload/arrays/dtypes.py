@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+PLAIN_VALUES = (int, float, complex, str, bytes, tuple, list, np.generic)
 _NUMPY_NAMES = frozenset(np.dtype(code).name for code in "?bhilBHILefdFD")
 
 
@@ -38,6 +39,8 @@ def refuse_objects(operation: str, dtype: ItemType) -> None:
 
 def require_same_type(operation: str, dst: ItemType, src: ItemType) -> None:
     refuse_objects(operation, dst)
+    if dst is src:
+        return
     refuse_objects(operation, src)
     # ml_dtypes gives NumPy types with the names that PyTorch and DLPack use.
     is_foreign = isinstance(dst, ForeignType) or isinstance(src, ForeignType)
@@ -72,11 +75,11 @@ def field_runs(dtype: ItemType) -> tuple[tuple[int, int], ...]:
 
 
 def as_items(value: Any, dtype: ItemType) -> Any:
-    """`value` as a host array of `dtype`. Rounding to a float is allowed; any other change of value is not."""
+    """`value` as a host array of `dtype`. It may be rounded to a float, but not changed otherwise."""
     if type(value) in (int, float):
         return _number_as_item(value, repr(value), dtype)
-    if isinstance(value, np.generic) and value.dtype == dtype:
-        return np.asarray(value)
+    if isinstance(value, np.generic) and isinstance(dtype, np.dtype) and value.dtype == dtype:
+        return np.asarray(value, dtype)
     return _as_items(value, dtype)
 
 

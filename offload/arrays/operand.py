@@ -62,8 +62,8 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, or
 def checked_layout(
     shape: int | Iterable[int], strides: Iterable[int] | None, itemsize: int, order: str = "C"
 ) -> Layout:
-    """The shape and strides that a caller gave, as tuples whose every product fits compiled code's integers."""
-    lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))  # type: ignore[list-item]
+    """A caller's shape and strides, as tuples whose every product fits compiled code's integers."""
+    lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     if len(lengths) > MAX_RANK or min(lengths, default=0) < 0:
         raise ValueError(f"shape {lengths} must have at most {MAX_RANK} lengths, none negative")
     steps = (

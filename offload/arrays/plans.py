@@ -1,5 +1,7 @@
 """Many copies, checked once and then run together."""
 
+import ctypes
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +13,7 @@ from ..core.errors import last_exception
 from ..core.overlap import may_disagree, may_overlap
 from ..core.routing import route
 from ..core.transfer import Span, Transfer, find_span
-from ..native import Struct, address_of, at, compiled, helper, local
+from ..native import Struct, at, compiled, helper, local, words
 from .operand import Operand
 from .pairs import byte_pairs, checked_transfer
 from .readers import describe, read_cupy, read_own, read_tensor, reader_for
@@ -46,9 +48,8 @@ def _is_conflict(conflict: _Conflict, transfers: Transfer, one: int, other: int)
 
 
 @compiled
-def _find_conflict(
-    conflict: _Conflict, transfers: Transfer, spans: Span, by_address: list[int], count: int
-) -> bool:
+def _find_conflict(conflict: _Conflict, transfers: Transfer, spans: Span, order: int, count: int) -> bool:
+    by_address = words(order)
     for position in range(count):
         one = by_address[position]
         for later in range(position + 1, count):
@@ -60,7 +61,9 @@ def _find_conflict(
 
 
 @compiled
-def _run(transfers: Transfer, batched: int, count: int) -> bool:
+def _run(address: int, batched: int, count: int) -> bool:
+    """The first `batched` Transfers go together. The others each overlap their own source."""
+    transfers = at(Transfer, address)
     # Memory that was given as an address can have been freed or unpinned since the last run.
     for number in range(count):
         if not check(transfers[number]):
@@ -89,31 +92,39 @@ class _Prepared:
                         (needs_temporary, transfer.dst.device, transfer.src.device, pair, transfer)
                     )
         entries.sort(key=lambda entry: entry[:3])
-        self._transfers = (Transfer * (len(entries) or 1))(*(entry[-1] for entry in entries))
-        self._arguments = address_of(self._transfers), sum(not entry[0] for entry in entries), len(entries)
+        self._storage = ctypes.create_string_buffer(b"".join(bytes(entry[-1]) for entry in entries))
+        self._arguments = (
+            ctypes.addressof(self._storage),
+            sum(not entry[0] for entry in entries),
+            len(entries),
+        )
         self._refuse_conflicts([entry[3] for entry in entries])
         self._choose_what_to_watch(pairs)
 
     def _refuse_conflicts(self, pair_numbers: list[int]) -> None:
         spans, conflict = np.empty((2 * len(pair_numbers), 2), np.int64), local(_Conflict)
-        first_span = at(Span, spans.ctypes.data)
-        _list_spans(first_span, self._transfers[0], len(pair_numbers))
+        transfers, first_span = at(Transfer, self._arguments[0]), at(Span, spans.ctypes.data)
+        _list_spans(first_span, transfers, len(pair_numbers))
         order = spans[:, 0].argsort()
-        if _find_conflict(conflict, self._transfers[0], first_span, order.ctypes.data, len(order)):
+        if _find_conflict(conflict, transfers, first_span, order.ctypes.data, len(order)):
+            writer, other = pair_numbers[conflict.writer], pair_numbers[conflict.other]
             role = "source" if conflict.other_reads else "destination, with other source bytes,"
             raise ValueError(
-                f"{self._operation}: the destination of pair {pair_numbers[conflict.writer]} overlaps the {role} of "
-                f"pair {pair_numbers[conflict.other]}; they run in no fixed order, so put them in separate plans"
+                f"{self._operation}: the destination of pair {writer} overlaps the {role} of pair {other}; "
+                "they run in no fixed order, so put them in separate plans"
             )
 
     def _choose_what_to_watch(self, pairs: list[tuple[Any, Any]]) -> None:
         """Reading every array again would cost more than copying it."""
         self._tensors: list[Any] = []
         self._addresses: list[int] = []
+        # NumPy refuses to resize an array that has a weak reference, even with `refcheck=False`.
+        self._pins = [weakref.ref(array) for pair in pairs for array in pair if isinstance(array, np.ndarray)]
         watched: dict[object, tuple[Any, Operand]] = {}
         for pair, described in zip(pairs, self._described, strict=True):
             for array, operand in zip(pair, described, strict=True):
-                reader = reader_for(type(array))
+                kind: type = type(array)
+                reader = reader_for(kind)
                 if reader is read_own or not isinstance(operand, Operand):
                     continue
                 if reader is read_tensor:

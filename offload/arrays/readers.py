@@ -17,9 +17,9 @@ _operand_of = functools.partial(tuple.__new__, Operand)  # twice as quick as cal
 
 
 def describe(array: Any) -> Described:
-    if type(array) is np.ndarray:
-        return array
-    return reader_for(type(array))(array)
+    kind: type = type(array)
+    described: Described = array if kind is np.ndarray else reader_for(kind)(array)
+    return described
 
 
 def _is_a(kind: type, module: str, name: str) -> bool:

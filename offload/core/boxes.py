@@ -11,6 +11,7 @@ from .transfer import (
     normalise,
     opposite,
     place,
+    regular_rank,
 )
 
 
@@ -24,22 +25,43 @@ class Split(Struct):
     box_extent: PerAxis
 
 
+@helper
+def _reserve_runs(split: Split, transfer: Transfer, follower: Side, most: int) -> int:
+    """Start the boxes along the follower's fastest axes, up to `most` rows. Returns how many that took."""
+    rows, passed = 1, 0
+    while True:
+        nearest = 0
+        for axis in range(1, regular_rank(transfer)):
+            stride = abs(follower.stride[axis])
+            if stride > passed and (nearest == 0 or stride < abs(follower.stride[nearest])):
+                nearest = axis
+        if nearest < 2 or most // rows < 2:
+            return rows
+        split.box_extent[nearest] = min(transfer.extent[nearest], most // rows)
+        rows *= split.box_extent[nearest]
+        passed = abs(follower.stride[nearest])
+
+
 @compiled
 def plan_split(split: Split, transfer: Transfer, lead: Side, limit: int) -> None:
     """Tile a Transfer, normalised for `lead`, with boxes that touch at most `limit` bytes of that side.
 
     Boxes grow from the innermost axis, so that they are as contiguous as can be. A transposing copy
-    first reserves enough of its cross axis to give the other side long runs too.
+    first reserves enough of the outer axes to give the other side long runs too.
     """
-    cross = cross_axis(transfer, opposite(transfer, lead))
-    reserved = max(min(transfer.extent[cross], WIDE_ROW // transfer.extent[0], limit // WIDE_ROW), 1)
-    room = limit // reserved if cross else limit
+    for axis in range(transfer.rank):
+        split.box_extent[axis] = 1
+    follower, room = opposite(transfer, lead), limit
+    cross = cross_axis(transfer, follower)
+    if cross:
+        room //= _reserve_runs(
+            split, transfer, follower, min(WIDE_ROW // transfer.extent[0], limit // WIDE_ROW)
+        )
     split.count = 1
     for axis in range(transfer.rank):
         extent = taken = transfer.extent[axis]
         if lead.stride[axis] != 0:
-            if cross and axis == cross:
-                room *= reserved
+            room *= split.box_extent[axis]
             if extent > room:
                 # An even cut leaves no sliver, and a round one keeps lines and tiles whole.
                 taken = ceil_div(extent, ceil_div(extent, room))
@@ -91,7 +113,7 @@ def packed_size(transfer: Transfer) -> int:
 
 @compiled
 def via_buffer(pack: Transfer, unpack: Transfer, transfer: Transfer, device: int, buffer: int) -> None:
-    """Make the two legs of a trip through `packed_size` bytes at `buffer`, laid out in the present axis order."""
+    """Make the two legs of a trip through `packed_size` bytes at `buffer`, in the present axis order."""
     clone_into(pack, transfer)
     clone_into(unpack, transfer)
     place(pack.dst, device, buffer)

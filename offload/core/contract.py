@@ -79,7 +79,7 @@ class Plugin(abc.ABC):
         return self.allocate(ordinal, nbytes)
 
     def allocate_pinned(self, ordinal: int, nbytes: int) -> int:
-        """With the "pinned" capability: host memory that devices can reach, which `free_pinned` gives back."""
+        """With the "pinned" capability: host memory in devices' reach, which `free_pinned` gives back."""
         raise TypeError(f"the {self.name} plugin has no pinned memory")
 
     def free_pinned(self, ordinal: int, address: int) -> None:

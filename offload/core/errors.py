@@ -88,7 +88,7 @@ def report_as(operation: str) -> int:
 
 
 def last_error() -> str | None:
-    """Why this thread's most recent failing call failed, or None if none has. Like errno, success keeps it."""
+    """Why this thread's latest failing call failed, or None if none has. Like errno, success keeps it."""
     return ctypes.string_at(address_of(_this_thread().report)).decode(errors="replace") or None
 
 
@@ -114,7 +114,7 @@ def recording_failure() -> Iterator[None]:
         failure = _this_thread()
         failure.code = next((code for kind, code in _CODES if isinstance(error, kind)), EIO)
         reason = (str(error) or type(error).__name__).encode(errors="replace")[: _TEXT_BYTES - 1]
-        ctypes.memmove(failure.reason, reason, len(reason) + 1)
+        ctypes.memmove(address_of(failure.reason), reason, len(reason) + 1)
         # Without its traceback, which would keep the caller's arrays alive.
         _causes.exception = error.with_traceback(None)
 

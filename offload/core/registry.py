@@ -98,9 +98,9 @@ def _discover() -> list[Target]:
     for name in sorted(_entry_points().names | _state.plugins.keys()):
         try:
             found.append((_plugin(name), _plugin(name).device_count()))
+        except settings.SettingError:
+            raise  # it must not pass for missing hardware
         except Exception as error:
-            if isinstance(error, ValueError):  # a bad setting must not pass for missing hardware
-                raise
             _state.absences[name] = str(error)
     found.sort(key=lambda entry: entry[0].dlpack_device_type != DLPACK_CUDA)
     devices = [(plugin, ordinal) for plugin, count in found for ordinal in range(count)]

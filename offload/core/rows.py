@@ -1,6 +1,16 @@
 """The host's innermost loops, which copy a `Plane` of rows on one thread."""
 
-from ..native import Struct, compiled, helper, inline, move_bytes, prefetch, stream_line, transpose_square
+from ..native import (
+    Struct,
+    compiled,
+    helper,
+    inline,
+    move_bytes,
+    prefetch,
+    prefetch_to_write,
+    stream_line,
+    transpose_square,
+)
 from .tuning import HOST_TUNING
 
 _LINE = 64
@@ -36,6 +46,20 @@ def _copy_short_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
 
 
 @inline
+def _pack_odd_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
+    """Into adjacent rows, one move of `2 * unit` will do: the next row overwrites what is too much."""
+    width, src_pitch = plane.width, plane.inner.src_stride
+    for line in range(plane.outer.count):
+        to, start = dst + line * plane.outer.dst_stride, src + line * plane.outer.src_stride
+        for _ in range(plane.inner.count - 1):
+            move_bytes(to, start, 2 * unit)
+            to += width
+            start += src_pitch
+        move_bytes(to, start, unit)
+        move_bytes(to + width - unit, start + width - unit, unit)
+
+
+@inline
 def _copy_sparse_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
     """The same for rows that each miss the cache, where one more move costs nothing beside the wait."""
     count, dst_pitch, src_pitch = plane.inner.count, plane.inner.dst_stride, plane.inner.src_stride
@@ -43,7 +67,7 @@ def _copy_sparse_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
     for line in range(plane.outer.count):
         to, start = dst + line * plane.outer.dst_stride, src + line * plane.outer.src_stride
         for _ in range(count):
-            prefetch(to + ahead * dst_pitch)
+            prefetch_to_write(to + ahead * dst_pitch)
             prefetch(start + ahead * src_pitch)
             move_bytes(to, start, unit)
             move_bytes(to + tail, start + tail, unit)
@@ -62,7 +86,7 @@ def _ahead(pitch: int, width: int) -> int:
 def _copy_lines(dst: int, src: int, width: int, dst_ahead: int, src_ahead: int) -> None:
     for offset in range(0, width, _LINE):
         start = min(offset, width - _LINE)
-        prefetch(dst + dst_ahead + start)
+        prefetch_to_write(dst + dst_ahead + start)
         prefetch(src + src_ahead + start)
         move_bytes(dst + start, src + start, _LINE)
 
@@ -87,8 +111,8 @@ def _copy_long_rows(dst: int, src: int, plane: Plane) -> None:
         to, start = dst + line * outer.dst_stride, src + line * outer.src_stride
         for _ in range(inner.count):
             if streams:
-                prefetch(to + inner.dst_stride)  # the next row's partial lines
-                prefetch(to + inner.dst_stride + width - 1)
+                prefetch_to_write(to + inner.dst_stride)  # the next row's partial lines
+                prefetch_to_write(to + inner.dst_stride + width - 1)
                 _stream_lines(to, start, width, src_ahead)
             elif width < HOST_TUNING.libc_width:
                 _copy_lines(to, start, width, dst_ahead, src_ahead)
@@ -115,6 +139,8 @@ def _copy_rows_of(dst: int, src: int, plane: Plane, unit: int) -> None:
     is_sparse = max(abs(plane.inner.dst_stride), abs(plane.inner.src_stride)) >= _LINE
     if is_sparse and plane.inner.count > HOST_TUNING.sparse_rows:
         _copy_sparse_rows(dst, src, plane, unit)
+    elif 1 < unit <= 8 and unit < plane.width == plane.inner.dst_stride <= plane.inner.src_stride < _LINE:
+        _pack_odd_rows(dst, src, plane, unit)
     else:
         _copy_short_rows(dst, src, plane, unit)
 
@@ -166,7 +192,7 @@ def transpose_plane(dst: int, src: int, plane: Plane) -> None:
             to, start = dst + row * dst_pitch + column * unit, src + column * src_pitch + row * unit
             for line in range(side):
                 prefetch(start + line * src_pitch + 2 * _LINE)
-                prefetch(to + line * dst_pitch + 2 * _LINE)
+                prefetch_to_write(to + line * dst_pitch + 2 * _LINE)
             if unit == 1:
                 transpose_square(to, dst_pitch, start, src_pitch, 1, 16)
             elif unit == 2:

@@ -6,6 +6,10 @@ import warnings
 MAX_THREADS = 256
 
 
+class SettingError(ValueError):
+    """An environment variable has a value that we cannot use."""
+
+
 def choice(name: str, *allowed: str) -> str:
     """One of `allowed`, in any case; the first when the variable is unset."""
     value = os.environ.get(name, "").strip().lower() or allowed[0]
@@ -28,7 +32,7 @@ def integer(name: str, default: int, lowest: int, highest: int) -> int:
 def _reject(name: str, expected: str) -> None:
     message = f"{name} is {os.environ[name]!r}; set it to {expected}"
     if not name.startswith("OMP_"):
-        raise ValueError(message)
+        raise SettingError(message)
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

@@ -31,18 +31,24 @@ SLOTS = static(_Slots)
 os.register_at_fork(after_in_child=lambda: libc.memset(SLOTS, 0, size_of(_Slots)))
 
 
+def _open(device: int) -> None:
+    target, slot = registry.target(device), slot_of(device)
+    if slot.is_open[0]:
+        return
+    if target.number != device:  # the host's other number
+        _open(target.number)
+    POOL.size = settings.thread_count()
+    slot.operations = target.plugin.open(target.ordinal)
+    slot.device, slot.ordinal, slot.space = target.number, target.ordinal, target.space
+    slot.plugin = id(target.plugin)
+    slot.is_open[0] = True
+    SLOTS.highest_open = max(SLOTS.highest_open, device)
+
+
 @callback
 def _open_in_python(device: int) -> bool:
     with recording_failure(), registry.set_up_lock():
-        target = registry.target(device)
-        slot = slot_of(device)
-        if not slot.is_open[0]:
-            POOL.size = settings.thread_count()
-            slot.operations = target.plugin.open(target.ordinal)
-            slot.device, slot.ordinal, slot.plugin = target.number, target.ordinal, id(target.plugin)
-            slot.space = target.space
-            slot.is_open[0] = True
-            SLOTS.highest_open = max(SLOTS.highest_open, device)
+        _open(device)
         return True
     return False
 
@@ -60,9 +66,7 @@ def is_open(device: int) -> bool:
 @helper
 def open_device(device: int) -> bool:
     """Make `slot_of(device)` valid, or fail."""
-    if is_open(device):
-        return True
-    return _open_in_python(device) and (slot_of(device).device != HOST or _open_in_python(HOST))
+    return is_open(device) or _open_in_python(device)
 
 
 @callback

@@ -5,7 +5,6 @@ locks: each step is one atomic operation on a deque.
 """
 
 import collections
-import contextlib
 import os
 from typing import NamedTuple
 
@@ -27,10 +26,11 @@ os.register_at_fork(after_in_child=_spares.clear)
 
 
 def _claim(spare: _Spare) -> bool:
-    with contextlib.suppress(ValueError):  # another thread was first
+    try:
         _spares.remove(spare)
-        return ledger.update(spare.target.space, spare.address, 0, ledger.FREED)
-    return False
+    except ValueError:  # another thread was first
+        return False
+    return ledger.update(spare.target.space, spare.address, 0, ledger.FREED)
 
 
 def take(target: Target, nbytes: int) -> int:

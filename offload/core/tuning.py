@@ -1,31 +1,26 @@
-"""The host mover's thresholds."""
+"""The host mover's thresholds. They were measured on a 16-core Xeon and a 2-core EPYC."""
 
 from ..native import Struct, static
 
+KiB, MiB = 1 << 10, 1 << 20
+
 
 class _HostTuning(Struct):
-    work_per_thread: int
-    largest_piece: int
-    pieces_per_thread: int
-    streaming_bytes: int
-    streaming_width: int
-    prefetch_rows: int
-    prefetch_bytes: int
-    libc_width: int
-    tile_side: int
-    sparse_rows: int
-    cached_work: int
+    # Threads. "Work" is a copy's time, given as the size of a flat copy that takes as long.
+    work_per_thread: int = 48 * KiB
+    cached_work: int = 384 * KiB  # less is done sooner alone, from this core's own cache
+    pieces_per_thread: int = 4  # so that the others can make up for a thread that is late
+    largest_piece: int = 1 * MiB  # a transposing piece must fit in the second-level cache
+
+    # Stores that bypass the cache double the speed of large blocks, and slow down those that would fit.
+    streaming_bytes: int = 24 * MiB
+    streaming_width: int = 256
+
+    libc_width: int = 1024  # from here on, memcpy is as quick as our prefetching loop
+    prefetch_bytes: int = 2048
+    prefetch_rows: int = 16
+    sparse_rows: int = 64  # a loop over fewer rows ends before prefetching pays
+    tile_side: int = 64  # items
 
 
 HOST_TUNING = static(_HostTuning)
-HOST_TUNING.work_per_thread = 48 << 10
-HOST_TUNING.largest_piece = 1 << 20
-HOST_TUNING.pieces_per_thread = 4
-HOST_TUNING.streaming_bytes = 24 << 20
-HOST_TUNING.streaming_width = 256
-HOST_TUNING.prefetch_rows = 16
-HOST_TUNING.prefetch_bytes = 2048
-HOST_TUNING.libc_width = 1024
-HOST_TUNING.tile_side = 64
-HOST_TUNING.sparse_rows = 64
-HOST_TUNING.cached_work = 384 << 10

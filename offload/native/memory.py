@@ -61,14 +61,24 @@ def transpose_square(site: CallSite) -> None:
         builder.store(value, line(dst, dst_pitch, number), align=1)
 
 
-@_operation
-def prefetch(site: CallSite) -> None:
-    """prefetch(address): start loading a cache line. Any address is safe."""
+def _prefetch(site: CallSite, for_writing: bool) -> None:
     address = pointer(site.builder, site.word(0), _BYTE)
     prototype = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(site.builder.module, prototype, "llvm.prefetch.p0")
-    for_reading, every_cache_level, data_cache = I32(0), I32(3), I32(1)
-    site.builder.call(function, [address, for_reading, every_cache_level, data_cache])
+    every_cache_level, data_cache = I32(3), I32(1)
+    site.builder.call(function, [address, I32(int(for_writing)), every_cache_level, data_cache])
+
+
+@_operation
+def prefetch(site: CallSite) -> None:
+    """prefetch(address): start loading a cache line. Any address is safe."""
+    _prefetch(site, for_writing=False)
+
+
+@_operation
+def prefetch_to_write(site: CallSite) -> None:
+    """The same, and take the line away from other caches, which a write would have to wait for."""
+    _prefetch(site, for_writing=True)
 
 
 @_operation

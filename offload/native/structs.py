@@ -40,10 +40,18 @@ def _ctype(annotation: Any) -> Any:
     return _ctype(typing.get_args(base)[0]) * detail if isinstance(detail, int) else detail
 
 
-class _StructClass(type(ctypes.Structure)):  # type: ignore[misc]
+if TYPE_CHECKING:
+    from _ctypes import _PyCStructType as _CtypesClass
+else:
+    _CtypesClass = type(ctypes.Structure)
+
+
+class _StructClass(_CtypesClass):
     def __init__(cls, *definition: Any) -> None:
         super().__init__(*definition)
-        if annotations := inspect.get_annotations(cls):
+        annotations = inspect.get_annotations(cls)
+        cls.initial_values = {name: vars(cls)[name] for name in annotations if name in vars(cls)}
+        if annotations:
             cls._fields_ = [(name, _ctype(annotation)) for name, annotation in annotations.items()]
 
 
@@ -51,7 +59,7 @@ class Struct(ctypes.Structure, metaclass=_StructClass):
     """Base class; the annotations are the fields. As in C, `first[3]` is the third struct after `first`."""
 
     def __getitem__(self, index: int) -> Self:
-        return self.from_address(ctypes.addressof(self) + index * ctypes.sizeof(self))
+        return type(self).from_address(ctypes.addressof(self) + index * ctypes.sizeof(self))
 
     @property
     def _as_parameter_(self) -> int:
@@ -190,11 +198,12 @@ def local(struct: type[S]) -> S:
 
 
 def static(struct: type[S]) -> S:
-    """The process's one zeroed instance of `struct`, for a module-level name that compiled code uses.
+    """The process's one instance of `struct`, for a module-level name that compiled code uses.
 
-    It is never freed, because native threads may still read it while the interpreter shuts down.
+    Its fields start with the values in the class body, or else 0. It is never freed,
+    because native threads may still read it while the interpreter shuts down.
     """
-    instance = struct()
+    instance = struct(**struct.initial_values)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(instance))
     instance.symbol_name = f"{struct.__module__}.{struct.__qualname__}"
     binding.add_symbol(instance.symbol_name, ctypes.addressof(instance))

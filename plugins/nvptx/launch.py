@@ -127,17 +127,16 @@ def _add_rows(gpu: Gpu, batch: _Batch, box: Transfer) -> bool:
 
 
 @helper
-def _suits_copy_engine(transfer: Transfer) -> bool:
-    """On memory that is in the CPU's caches, as a slot is, the engine has half a kernel's speed."""
-    return transfer.extent[0] >= TUNING.engine_bytes and RING_SLOT not in (
-        transfer.dst.memory,
-        transfer.src.memory,
-    )
+def _suits_copy_engine(row: Transfer, is_alone: bool) -> bool:
+    """It starts sooner than a kernel, but has half the speed on a slot, which is in the CPU's caches."""
+    if row.extent[0] <= TUNING.small_bytes:
+        return is_alone
+    return row.extent[0] >= TUNING.engine_bytes and RING_SLOT not in (row.dst.memory, row.src.memory)
 
 
 @helper
-def _add(gpu: Gpu, batch: _Batch, transfer: Transfer) -> bool:
-    if transfer.rank == 1 and (_suits_copy_engine(transfer) or not can_launch(gpu, transfer)):
+def _add(gpu: Gpu, batch: _Batch, transfer: Transfer, is_alone: bool) -> bool:
+    if transfer.rank == 1 and (_suits_copy_engine(transfer, is_alone) or not can_launch(gpu, transfer)):
         dst, src = first_byte(transfer.dst), first_byte(transfer.src)
         return ok(driver.cuMemcpyAsync(dst, src, transfer.extent[0], batch.stream), "cuMemcpyAsync")
     split, box = local(Split), local(Transfer)
@@ -162,7 +161,7 @@ def enqueue(gpu: Gpu, transfers: Transfer, count: int, stream: int) -> bool:
     batch.stream = stream
     _clear(batch)
     for number in range(count):
-        if not _add(gpu, batch, transfers[number]):
+        if not _add(gpu, batch, transfers[number], count == 1):
             return False
     return _flush(gpu, batch)
 

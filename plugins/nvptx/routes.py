@@ -35,17 +35,15 @@ def is_between_gpus(transfer: Transfer) -> bool:
 
 
 @compiled
-def uses_bus_badly(transfer: Transfer) -> bool:
-    """Whether a kernel would reach for host memory in small, scattered or repeated pieces."""
-    if transfer.rank == 1 or byte_count(transfer) < TUNING.small_bytes:
-        return False
-    unit = unit_for(transfer)
-    is_broadcast = packed_size(transfer) < byte_count(transfer)
-    return (
-        SKEWED - TUNING.skewed_is_bad < unit < TUNING.bus_unit
-        or is_broadcast
-        or cross_axis(transfer, transfer.src) != 0
+def wasteful_bytes(transfer: Transfer) -> int:
+    """The block's size if a kernel would reach its host side in small, split or repeated pieces; else 0."""
+    nbytes, unit = byte_count(transfer), unit_for(transfer)
+    # The ends of skewed rows are written byte by byte.
+    is_piecemeal = (
+        transfer.dst.memory < DEVICE and transfer.rank > 1 if unit == SKEWED else unit < TUNING.bus_unit
     )
+    is_scattered = packed_size(transfer) < nbytes or cross_axis(transfer, transfer.src) != 0
+    return nbytes if is_piecemeal or is_scattered else 0
 
 
 @compiled
@@ -82,16 +80,18 @@ def _choose_for_pinned(transfer: Transfer, is_one_call: bool) -> int:
     run, has_many_threads = _longest_run(transfer, host), POOL.size >= TUNING.many_threads
     if is_upload:
         is_narrow = has_many_threads and run < TUNING.narrow_upload
-        suits_driver = nbytes >= TUNING.driver_upload_bytes and run >= TUNING.driver_upload_width
+        suits_driver = (
+            nbytes >= TUNING.driver_upload_bytes and transfer.extent[0] >= TUNING.driver_upload_width
+        )
     else:
         is_narrow = run < (TUNING.narrow_download if has_many_threads else TUNING.narrow_download_alone)
-        suits_driver = run >= WIDE_ROW and abs(host.stride[1]) < TUNING.driver_download_pitch
+        suits_driver = transfer.extent[0] >= WIDE_ROW and abs(host.stride[1]) < TUNING.driver_download_pitch
 
     if is_narrow and nbytes // run >= TUNING.narrow_rows:
         return _take(STAGED, transfer, "the bus is slow for narrow rows, so threads pack them")
     if is_one_call and suits_driver:
         return _take(DRIVER, transfer, "wide rows of pinned memory")
-    if uses_bus_badly(transfer):
+    if wasteful_bytes(transfer) >= TUNING.wasteful_bytes:
         return _take(
             STAGED_ON_GPU, transfer, "it crosses the bus in the host's order, and the GPU rearranges it"
         )
@@ -113,7 +113,12 @@ def _choose_by_speed(transfer: Transfer, is_alone: bool) -> int:
     if not crosses_bus:
         return _take(KERNEL, transfer, "both sides are in the GPU's reach")
     most_rows = TUNING.few_pageable_rows if transfer.dst.memory == PAGEABLE else TUNING.few_rows
-    if is_one_call and nbytes <= TUNING.small_bytes and nbytes // transfer.extent[0] <= most_rows:
+    if (
+        is_one_call
+        and transfer.rank == 2
+        and nbytes <= TUNING.small_bytes
+        and transfer.extent[1] <= most_rows
+    ):
         return _take(DRIVER, transfer, "a small block of few rows")
     if lesser_memory == PAGEABLE:
         return _take(STAGED, transfer, "pageable memory goes through pinned slots")

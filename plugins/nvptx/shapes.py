@@ -66,6 +66,9 @@ def _spread_rows(shape: RowShape, box: Transfer) -> None:
     cross = cross_axis(box, box.src)
     if cross:
         swap_axes(box, cross, shape.rank)
+    elif TUNING.repeat_inner and shape.rank > 1 and box.extent[1] >= 16 and shape.axes[0].extent >= 32:
+        for number in range(1, shape.rank):
+            swap_axes(box, number, number + 1)
     for number in range(1, shape.rank):
         _take_axis(shape.axes[number], box, number)
     row = shape.axes[0]
@@ -116,31 +119,45 @@ def shape_fill(block: FillBlock, box: Transfer) -> None:
     _spread_rows(block.shape, box)
 
 
+@helper
+def _tile_count(unit: int, form: int, along: int, across: int) -> int:
+    length = tile_along(unit, form)
+    return ceil_div(along, length) * ceil_div(across, tile_items(unit) // length)
+
+
+@compiled
+def _best_form(unit: int, along: int, across: int) -> int:
+    """The form that needs the fewest tiles, favouring the squarer ones."""
+    best = lowest_cost = 0
+    for form in range(TILE_FORMS):
+        cost = _tile_count(unit, form, along, across) * (4 + abs(form - TILE_FORMS // 2))
+        if form == 0 or cost < lowest_cost:
+            best, lowest_cost = form, cost
+    return best
+
+
 @compiled
 def first_tile_kernel(transfer: Transfer) -> int:
     """Where the kernels for a transposing copy's items start in TILE_KERNELS; -1 if none suit it."""
+    cross, unit = cross_axis(transfer, transfer.src), transfer.extent[0]
     if (
-        not cross_axis(transfer, transfer.src)
+        not cross
         or is_paged(transfer)
         or byte_count(transfer) < TUNING.tile_bytes
+        or _aligned_unit(transfer) != unit
     ):
         return -1
-    unit = _aligned_unit(transfer)
-    return _ceil_log2(unit) * TILE_FORMS if unit == transfer.extent[0] else -1
+    along, across = transfer.extent[1], transfer.extent[cross]
+    covered = _tile_count(unit, _best_form(unit, along, across), along, across) * tile_items(unit)
+    return _ceil_log2(unit) * TILE_FORMS if 100 * along * across >= TUNING.tile_percent * covered else -1
 
 
 @helper
 def shape_tiles(shape: TileShape, box: Transfer) -> int:
-    """Returns the form that needs the fewest tiles, favouring the squarer ones."""
+    """Returns the form of tile."""
     swap_axes(box, 2, cross_axis(box, box.src))
-    unit, best, lowest_cost = box.extent[0], 0, 0
-    for form in range(TILE_FORMS):
-        along = tile_along(unit, form)
-        tiles = ceil_div(box.extent[1], along) * ceil_div(box.extent[2], tile_items(unit) // along)
-        cost = tiles * (4 + abs(form - TILE_FORMS // 2))
-        if form == 0 or cost < lowest_cost:
-            best, lowest_cost = form, cost
-
+    unit = box.extent[0]
+    best = _best_form(unit, box.extent[1], box.extent[2])
     shape.dst, shape.src, shape.rank = first_byte(box.dst), first_byte(box.src), box.rank - 1
     _take_axis(shape.along, box, 1)
     _take_axis(shape.across, box, 2)

@@ -21,6 +21,7 @@ from offload.core.transfer import (
     place,
     set_row,
 )
+from offload.core.tuning import HOST_TUNING
 from offload.native import Struct, Word, address_of, at, compiled, helper, libc, local, size_of
 
 from . import driver
@@ -28,7 +29,7 @@ from .driver import CUDA_SUCCESS, ok
 from .gpus import RING_SLOTS, Gpu, Ring, Slot, finish
 from .launch import enqueue
 from .pointers import DEVICE, RING_SLOT
-from .routes import uses_bus_badly
+from .routes import wasteful_bytes
 from .tuning import TUNING
 
 SLOT_BYTES = 4 << 20
@@ -64,6 +65,11 @@ def _open_next(feed: _Feed) -> None:
 
 
 @helper
+def _aligned(nbytes: int) -> int:
+    return ceil_div(nbytes, _PART_ALIGNMENT) * _PART_ALIGNMENT
+
+
+@helper
 def _packs(slot: Slot) -> Transfer:
     return at(Transfer, slot.legs)
 
@@ -79,7 +85,7 @@ def _deal(slot: Slot, feed: _Feed) -> None:
     box = local(Transfer)
     while feed.number < feed.count and slot.parts < _MAX_PARTS:
         take_box(box, feed.current, feed.split, feed.box_number)
-        start = ceil_div(slot.nbytes, _PART_ALIGNMENT) * _PART_ALIGNMENT
+        start = _aligned(slot.nbytes)
         if slot.parts and start + packed_size(box) > feed.chunk_bytes:
             return
         pack, unpack = _packs(slot)[slot.parts], _unpacks(slot)[slot.parts]
@@ -137,7 +143,7 @@ def _hop(gpu: Gpu, slot: Slot, dst: int, src: int) -> bool:
     place(hop.dst, HOST, dst)
     place(hop.src, HOST, src)
     hop.dst.memory = hop.src.memory = RING_SLOT
-    set_row(hop, slot.nbytes)
+    set_row(hop, _aligned(slot.nbytes))
     return enqueue(gpu, hop, 1, slot.stream)
 
 
@@ -146,12 +152,12 @@ def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bo
     """Deal a chunk into a free slot, pack it if that is the host's part, and queue the GPU's part."""
     _deal(slot, feed)
     gpu_legs = _unpacks(slot) if feed.is_upload else _packs(slot)
-    wants_hop = False
+    wasteful = 0
     for number in range(slot.parts):
-        wants_hop = wants_hop or uses_bus_badly(gpu_legs[number])
-    hops = wants_hop and not feed.by_gpu_alone and _has_scratch(slot)
-    # One stream keeps chunks from sharing the bus; a second lets a chunk's kernel run beside the next one's hop.
-    slot.stream = ring.streams[turn % 2 if hops or feed.by_gpu_alone or TUNING.two_streams else 0]
+        wasteful += wasteful_bytes(gpu_legs[number])
+    hops = wasteful >= TUNING.wasteful_bytes and not feed.by_gpu_alone and _has_scratch(slot)
+    # A second stream fills the gaps between chunks. Plain downloads do without, to arrive in order.
+    slot.stream = ring.streams[turn % 2 if hops or feed.by_gpu_alone or feed.is_upload else 0]
     if hops or feed.by_gpu_alone:
         _point_at_scratch(slot, feed.by_gpu_alone or not feed.is_upload, feed.by_gpu_alone or feed.is_upload)
 
@@ -159,7 +165,7 @@ def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bo
         started = enqueue(gpu, _packs(slot), slot.parts, slot.stream)
         started = started and enqueue(gpu, _unpacks(slot), slot.parts, slot.stream)
     elif feed.is_upload:
-        move(_packs(slot), slot.parts, TUNING.stream_into_slots, False)
+        move(_packs(slot), slot.parts, False, False)
         started = not hops or _hop(gpu, slot, slot.scratch, slot.pinned)
         started = started and enqueue(gpu, gpu_legs, slot.parts, slot.stream)
     else:
@@ -208,7 +214,7 @@ def copy_staged(gpu: Gpu, transfers: Transfer, count: int, by_gpu_alone: bool) -
         nbytes += packed_size(transfers[number]) + _PART_ALIGNMENT
     feed = local(_Feed)
     feed.is_upload, feed.by_gpu_alone = transfers.src.ordinal == HOST, by_gpu_alone
-    feed.streaming = nbytes >= TUNING.streaming_bytes
+    feed.streaming = nbytes >= HOST_TUNING.streaming_bytes
     chunk_bytes = max(ceil_div(nbytes, TUNING.chunks), TUNING.smallest_chunk)
     feed.chunk_bytes = min(chunk_bytes, TUNING.largest_chunk, SLOT_BYTES)
     feed.transfers, feed.count, feed.number = address_of(transfers), count, -1

@@ -1,58 +1,46 @@
-"""The thresholds by which routes, chunks and kernels are chosen."""
+"""The thresholds by which routes, chunks and kernels are chosen, as measured on an H100 over PCIe 5."""
 
+from offload.core.tuning import KiB, MiB
 from offload.native import Struct, static
 
 
 class _Tuning(Struct):
-    preferred_route: int
-    small_bytes: int
-    small_flat_bytes: int
-    few_rows: int
-    few_pageable_rows: int
-    many_threads: int
-    narrow_upload: int
-    narrow_download: int
-    narrow_download_alone: int
-    driver_upload_bytes: int
-    driver_upload_width: int
-    driver_download_pitch: int
-    smallest_chunk: int
-    largest_chunk: int
-    chunks: int
-    engine_bytes: int
-    bus_unit: int
-    streaming_bytes: int
-    two_streams: int
-    skewed_below_unit: int
-    skewed_width: int
-    tile_bytes: int
-    busy_threads: int
-    narrow_rows: int
-    stream_into_slots: int
-    skewed_is_bad: int
+    preferred_route: int = 0  # from OFFLOAD_NVPTX_ROUTE
+
+    # Across the bus, the driver starts a small copy 4 us sooner than a kernel, but pays for each row.
+    small_bytes: int = 32 * KiB
+    small_flat_bytes: int = 64 * KiB
+    few_rows: int = 128
+    few_pageable_rows: int = 24  # for a download
+
+    # Pinned memory with narrow rows: a kernel pays 1.5-2 ns a row, which enough threads beat.
+    many_threads: int = 8
+    narrow_rows: int = 8192
+    narrow_upload: int = 32
+    narrow_download: int = 256
+    narrow_download_alone: int = 8  # with fewer than `many_threads`
+
+    # Pinned memory with wide rows: the copy engine reaches 55 GB/s, and a kernel 48-52. But the engine is
+    # slow to read what is in the CPU's caches, and to write rows that are far apart.
+    driver_upload_bytes: int = 48 * MiB
+    driver_upload_width: int = 1024
+    driver_download_pitch: int = 1 * MiB
+    engine_bytes: int = 1 * MiB  # for a flat part of a larger job
+
+    # Staging. Each chunk costs 10 us of calls, and the first or the last has no other to overlap with.
+    chunks: int = 8
+    smallest_chunk: int = 512 * KiB
+    largest_chunk: int = 4 * MiB
+    bus_unit: int = 4  # narrower accesses get half of the bus's speed
+    wasteful_bytes: int = 128 * KiB  # a hop through the GPU's memory repays its extra launch from here on
+
+    # Kernels.
+    busy_threads: int = 64 * KiB  # a thread moves several units only once this many have work
+    skewed_below_unit: int = 4
+    skewed_width: int = 192  # narrower rows are mostly edge
+    tile_bytes: int = 16 * KiB
+    tile_percent: int = 50  # how full tiles must be to beat the row kernel
+    repeat_inner: int = 0
 
 
 TUNING = static(_Tuning)
-TUNING.small_bytes = 32 << 10
-TUNING.small_flat_bytes = 64 << 10
-TUNING.few_rows = 128
-TUNING.few_pageable_rows = 24
-TUNING.many_threads = 8
-TUNING.narrow_upload = 32
-TUNING.narrow_download = 256
-TUNING.narrow_download_alone = 8
-TUNING.driver_upload_bytes = 48 << 20
-TUNING.driver_upload_width = 1024
-TUNING.driver_download_pitch = 1 << 20
-TUNING.smallest_chunk = 512 << 10
-TUNING.largest_chunk = 4 << 20
-TUNING.chunks = 8
-TUNING.engine_bytes = 1 << 20
-TUNING.bus_unit = 4
-TUNING.streaming_bytes = 24 << 20
-TUNING.two_streams = 0
-TUNING.skewed_below_unit = 4
-TUNING.skewed_width = 192
-TUNING.busy_threads = 64 << 10
-TUNING.narrow_rows = 8192
-TUNING.tile_bytes = 16 << 10

@@ -39,7 +39,7 @@ def _translate(state, address, unit, is_shared):
 
 
 class _CpuEmitter(Emitter):
-    """`run(parameter, state, blocks_x, blocks_y, threads)` finishes a phase in all of a block's threads before the next."""
+    """Emits `run(parameter, state, blocks_x, blocks_y, threads)`, which takes a block phase by phase."""
 
     def __init__(self, module, kernel):
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_BYTES, *[I64] * 4]), "run")

@@ -163,14 +163,11 @@ class Emitter(abc.ABC):
         pointer = self.pointer(address, unit, is_shared)
         return self.builder.bitcast(pointer, _unit_type(unit).as_pointer(pointer.type.addrspace))
 
-    def _read(self, address: Value, unit: int, is_shared: bool) -> Any:
-        return self.builder.load(self._typed(address, unit, is_shared), align=unit)
-
     def load(self, address: Value, unit: int, *, only_if: Value, is_shared: bool = False) -> Value:
         """Undefined where the condition is false. Loads with no store between them are in flight together."""
         skipped = self.builder.block
         with self.when(only_if):
-            value = self._read(address, unit, is_shared)
+            value = self.builder.load(self._typed(address, unit, is_shared), align=unit)
             taken = self.builder.block
         merged = self.builder.phi(value.type)
         merged.add_incoming(value, taken)
@@ -215,22 +212,6 @@ class GpuEmitter(Emitter):
         return self.builder.call(
             cgutils.get_or_insert_function(self.builder.module, prototype, f"llvm.nvvm.{name}"), []
         )
-
-    def _read(self, address: Value, unit: int, is_shared: bool) -> Any:
-        import os
-
-        hint = os.environ.get("HINT")
-        if is_shared or unit < 8 or not hint:
-            return super()._read(address, unit, is_shared)
-        if unit == 8:
-            return self.builder.asm(
-                ir.FunctionType(I64, [I64]), f"ld.global.{hint}.b64 $0, [$1];", "=l,l", [address.ir], False
-            )
-        pair = ir.FunctionType(ir.LiteralStructType([I64, I64]), [I64])
-        both = self.builder.asm(
-            pair, f"ld.global.{hint}.v2.b64 {{$0, $1}}, [$2];", "=l,=l,l", [address.ir], False
-        )
-        return self.join(*(Value(self.builder, self.builder.extract_value(both, n)) for n in range(2))).ir
 
     def pointer(self, address: Value, unit: int, is_shared: bool) -> Any:
         if is_shared:

@@ -18,7 +18,7 @@ LONGEST_PATTERN = 256
 
 @helper
 def most_repeats(unit: int) -> int:
-    """How many units a thread may move, to spread the cost of finding its place and keep more loads in flight."""
+    """A thread moves several units, to spread the cost of finding its place and keep loads in flight."""
     if unit == SKEWED or unit == 16:
         return 4
     return 8 if unit >= 4 else 16

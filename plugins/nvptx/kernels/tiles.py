@@ -30,7 +30,7 @@ class _Tile:
 
     @property
     def pitch(self) -> int:
-        """Of shared memory's lines, which run across. An odd number of banks keeps a column free of conflicts."""
+        """Of shared memory's lines, which run across. An odd number of banks avoids conflicts."""
         bank = max(self.unit, 4)
         return (self.across * self.unit // bank | 1) * bank
 
