@@ -2,7 +2,6 @@
 
 from ..native import Struct, compiled, helper, inline
 from .transfer import (
-    WIDE_ROW,
     PerAxis,
     Side,
     Transfer,
@@ -13,6 +12,8 @@ from .transfer import (
     place,
     regular_rank,
 )
+
+_LONG_RUN = 1024  # bytes; enough for memory to be read or written at full speed
 
 
 @inline
@@ -55,7 +56,7 @@ def plan_split(split: Split, transfer: Transfer, lead: Side, limit: int) -> None
     cross = cross_axis(transfer, follower)
     if cross:
         room //= _reserve_runs(
-            split, transfer, follower, min(WIDE_ROW // transfer.extent[0], limit // WIDE_ROW)
+            split, transfer, follower, min(_LONG_RUN // transfer.extent[0], limit // _LONG_RUN)
         )
     split.count = 1
     for axis in range(transfer.rank):

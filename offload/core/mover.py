@@ -17,8 +17,9 @@ from .transfer import (
 )
 from .tuning import HOST_TUNING
 
-_FEW_ROWS = 16  # a loop over fewer spends its time starting and ending
+_FEW_ROWS = 8  # a loop over fewer spends its time starting and ending
 _SHORT_ROW = 32
+_SMALLEST_TILE = 256
 
 
 @helper
@@ -35,7 +36,7 @@ def _arrange(box: Transfer) -> bool:
     if longest > 1:
         swap_axes(box, 2, longest)
         swap_axes(box, 1, 2)
-    return cross != 0 or longest > 1
+    return (cross != 0 or longest > 1) and box.extent[1] * box.extent[2] >= _SMALLEST_TILE
 
 
 @helper

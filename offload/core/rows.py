@@ -46,6 +46,12 @@ def _copy_short_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
 
 
 @inline
+def _move_ends(dst: int, src: int, width: int, unit: int) -> None:
+    move_bytes(dst, src, unit)
+    move_bytes(dst + width - unit, src + width - unit, unit)
+
+
+@inline
 def _pack_odd_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
     """Into adjacent rows, one move of `2 * unit` will do: the next row overwrites what is too much."""
     width, src_pitch = plane.width, plane.inner.src_stride
@@ -55,22 +61,32 @@ def _pack_odd_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
             move_bytes(to, start, 2 * unit)
             to += width
             start += src_pitch
-        move_bytes(to, start, unit)
-        move_bytes(to + width - unit, start + width - unit, unit)
+        _move_ends(to, start, width, unit)
 
 
-@inline
-def _copy_sparse_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
-    """The same for rows that each miss the cache, where one more move costs nothing beside the wait."""
+@helper
+def _copy_sparse_rows(dst: int, src: int, plane: Plane) -> None:
+    """Short rows that each miss the cache. Beside that wait, a few branches and one more move cost nothing."""
     count, dst_pitch, src_pitch = plane.inner.count, plane.inner.dst_stride, plane.inner.src_stride
-    tail, ahead = plane.width - unit, HOST_TUNING.prefetch_rows
+    ahead = HOST_TUNING.prefetch_rows
     for line in range(plane.outer.count):
         to, start = dst + line * plane.outer.dst_stride, src + line * plane.outer.src_stride
         for _ in range(count):
             prefetch_to_write(to + ahead * dst_pitch)
             prefetch(start + ahead * src_pitch)
-            move_bytes(to, start, unit)
-            move_bytes(to + tail, start + tail, unit)
+            width = plane.width  # read anew, or LLVM would compile a loop for each branch
+            if width < 2:
+                move_bytes(to, start, 1)
+            elif width < 4:
+                _move_ends(to, start, width, 2)
+            elif width < 8:
+                _move_ends(to, start, width, 4)
+            elif width < 16:
+                _move_ends(to, start, width, 8)
+            elif width < 32:
+                _move_ends(to, start, width, 16)
+            else:
+                _move_ends(to, start, width, 32)
             to += dst_pitch
             start += src_pitch
 
@@ -136,10 +152,7 @@ def repeat_row(dst: int, src: int, width: int, count: int) -> None:
 
 @inline
 def _copy_rows_of(dst: int, src: int, plane: Plane, unit: int) -> None:
-    is_sparse = max(abs(plane.inner.dst_stride), abs(plane.inner.src_stride)) >= _LINE
-    if is_sparse and plane.inner.count > HOST_TUNING.sparse_rows:
-        _copy_sparse_rows(dst, src, plane, unit)
-    elif 1 < unit <= 8 and unit < plane.width == plane.inner.dst_stride <= plane.inner.src_stride < _LINE:
+    if 1 < unit <= 8 and unit < plane.width == plane.inner.dst_stride <= plane.inner.src_stride < _LINE:
         _pack_odd_rows(dst, src, plane, unit)
     else:
         _copy_short_rows(dst, src, plane, unit)
@@ -151,6 +164,10 @@ def copy_plane(dst: int, src: int, plane: Plane) -> None:
     if inner.src_stride == 0 and inner.dst_stride == width and width < _LINE <= inner.count:
         for line in range(outer.count):
             repeat_row(dst + line * outer.dst_stride, src + line * outer.src_stride, width, inner.count)
+    elif width > _LINE:
+        _copy_long_rows(dst, src, plane)
+    elif max(abs(inner.dst_stride), abs(inner.src_stride)) >= _LINE and inner.count > HOST_TUNING.sparse_rows:
+        _copy_sparse_rows(dst, src, plane)
     elif width < 2:
         _copy_rows_of(dst, src, plane, 1)
     elif width < 4:
@@ -161,10 +178,8 @@ def copy_plane(dst: int, src: int, plane: Plane) -> None:
         _copy_rows_of(dst, src, plane, 8)
     elif width < 32:
         _copy_rows_of(dst, src, plane, 16)
-    elif width <= _LINE:
-        _copy_rows_of(dst, src, plane, 32)
     else:
-        _copy_long_rows(dst, src, plane)
+        _copy_rows_of(dst, src, plane, 32)
 
 
 @helper

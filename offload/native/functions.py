@@ -24,7 +24,9 @@ import numba
 from llvmlite import binding
 from numba.core import compiler, types
 from numba.core.ccallback import CFunc
+from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 from .cache import cache_for
 from .primitives import I32, I64, CallSite, F, compiled_only, pointer, primitive, stack_slot, symbol_address
@@ -77,15 +79,34 @@ def _arguments(site: CallSite, function: Callable[..., Any]) -> list[Any]:
     return site.words() + [I64(int(default)) for default in defaults]
 
 
+class _SourceLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """LLVM code that is only ever linked into its callers. Machine code for it would be time wasted."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
 def _link_into_callers(function: F, *, always_inline: bool) -> F:
     signature = _signature(function)
 
-    def emit(site: CallSite) -> Any:
+    @functools.cache
+    def compile_body() -> Any:
         flags = compiler.Flags()
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
         flags.error_model = "numpy"  # no test for division by zero
         flags.forceinline = always_inline
-        body = site.context.compile_subroutine(site.builder, function, signature, flags=flags)
-        arguments = _arguments(site, function)
+        contexts = cpu_target.typing_context, cpu_target.target_context
+        library = _SourceLibrary(cpu_target.target_context.codegen(), function.__name__)
+        return compiler.compile_internal(
+            *contexts, library, function, signature.args, signature.return_type, flags, {}
+        )
+
+    def emit(site: CallSite) -> Any:
+        body, arguments = compile_body(), _arguments(site, function)
+        site.context.add_linking_libs([body.library])
         return site.context.call_internal_no_propagate(site.builder, body.fndesc, signature, arguments)[1]
 
     _helpers.add(function)
@@ -133,7 +154,7 @@ class _Unit:
         for callee in _reachable_units(self.function, set()):
             callee.address()  # its symbol must exist before this function is linked
         signature = _signature(self.function)
-        options = {"error_model": "numpy", "_nrt": False}
+        options = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
         code = CFunc(self.function, (signature.args, signature.return_type), {}, options)
         code._cache = cache_for(self.function)
         code.compile()

@@ -78,8 +78,9 @@ def _choose_for_pinned(transfer: Transfer, is_one_call: bool) -> int:
     is_upload, nbytes = transfer.src.ordinal == HOST, byte_count(transfer)
     host = transfer.src if is_upload else transfer.dst
     run, has_many_threads = _longest_run(transfer, host), POOL.size >= TUNING.many_threads
+    is_wasteful = wasteful_bytes(transfer) >= TUNING.wasteful_bytes
     if is_upload:
-        is_narrow = has_many_threads and run < TUNING.narrow_upload
+        is_narrow = has_many_threads and run < (WIDE_ROW if is_wasteful else TUNING.narrow_upload)
         suits_driver = (
             nbytes >= TUNING.driver_upload_bytes and transfer.extent[0] >= TUNING.driver_upload_width
         )
@@ -91,7 +92,7 @@ def _choose_for_pinned(transfer: Transfer, is_one_call: bool) -> int:
         return _take(STAGED, transfer, "the bus is slow for narrow rows, so threads pack them")
     if is_one_call and suits_driver:
         return _take(DRIVER, transfer, "wide rows of pinned memory")
-    if wasteful_bytes(transfer) >= TUNING.wasteful_bytes:
+    if is_wasteful:
         return _take(
             STAGED_ON_GPU, transfer, "it crosses the bus in the host's order, and the GPU rearranges it"
         )

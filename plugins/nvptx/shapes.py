@@ -66,9 +66,6 @@ def _spread_rows(shape: RowShape, box: Transfer) -> None:
     cross = cross_axis(box, box.src)
     if cross:
         swap_axes(box, cross, shape.rank)
-    elif TUNING.repeat_inner and shape.rank > 1 and box.extent[1] >= 16 and shape.axes[0].extent >= 32:
-        for number in range(1, shape.rank):
-            swap_axes(box, number, number + 1)
     for number in range(1, shape.rank):
         _take_axis(shape.axes[number], box, number)
     row = shape.axes[0]

@@ -9,7 +9,7 @@ class _Tuning(Struct):
 
     # Across the bus, the driver starts a small copy 4 us sooner than a kernel, but pays for each row.
     small_bytes: int = 32 * KiB
-    small_flat_bytes: int = 64 * KiB
+    small_flat_bytes: int = 128 * KiB
     few_rows: int = 128
     few_pageable_rows: int = 24  # for a download
 
@@ -40,7 +40,6 @@ class _Tuning(Struct):
     skewed_width: int = 192  # narrower rows are mostly edge
     tile_bytes: int = 16 * KiB
     tile_percent: int = 50  # how full tiles must be to beat the row kernel
-    repeat_inner: int = 0
 
 
 TUNING = static(_Tuning)
