@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+POOL_PER_PAGE = 16  # a job of pages moves one in this many
 DIRECTIONS = {  # name: (dst, src)
     "pageable>gpu": ("gpu", "pageable"),
     "gpu>pageable": ("pageable", "gpu"),
@@ -50,9 +51,8 @@ class Job:
 
     @property
     def nbytes(self):
-        return sum(dst.nbytes for dst, _ in self.pairs) // (
-            PAGE_POOL // PAGES if self.operation == "pages" else 1
-        )
+        nbytes = sum(dst.nbytes for dst, _ in self.pairs)
+        return nbytes // POOL_PER_PAGE if self.operation == "pages" else nbytes
 
 
 def _case(name, dtype, shape, index=(), src_order=None, operation="copy"):
@@ -88,14 +88,14 @@ def _faces(n):
     return _batch(f"faces-{n}", "f8", (n, n, n), faces)
 
 
-PAGES, PAGE_POOL = 256, 4096
 _CORNERS = [(10 + 130 * row, 11 + 230 * column) for row in range(8) for column in range(8)]
 FEATURES = [
     _faces(66),
     _faces(258),
     _batch("crops", "u1", (1080, 1920, 3), [s[y : y + 96, x : x + 96] for y, x in _CORNERS]),
-    _case("pages", "f2", (PAGE_POOL, 16384), operation="pages"),
-    _case("flat-8MiB", "f2", (PAGES, 16384)),
+    _case("pages", "f2", (256 * POOL_PER_PAGE, 16384), operation="pages"),
+    _case("tiny-pages", "f4", (131072 * POOL_PER_PAGE, 16), operation="pages"),
+    _case("flat-8MiB", "f2", (256, 16384)),
     _case("flat-64MiB", "f4", (4096, 4096)),
     *(
         _case(

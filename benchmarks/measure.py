@@ -2,16 +2,20 @@
 
 import ctypes
 import functools
+import itertools
 import statistics
 import time
 
 import numpy as np
 from contenders import address, on_host
-from jobs import DIRECTIONS, PAGE_POOL, PAGES
+from jobs import DIRECTIONS, POOL_PER_PAGE
 
 import offload
 
-_POISON = 0x7B  # the source's bytes stay below 0x40, so that no float is a NaN
+
+def _poison(array):
+    """An item that no source holds. Their bytes stay below 0x40, which also keeps NaN out."""
+    return np.frombuffer(b"\x7b" * array.itemsize, array.dtype)[0]
 
 
 def has_gpu():
@@ -69,10 +73,13 @@ class Bench:
         elif job.operation == "batch":
             call = contender.batch([(dst[to.index], src[from_.index]) for to, from_ in job.pairs])
         elif job.operation == "pages":
-            rng, names = np.random.default_rng(1), ("dst_index", "src_index")
-            indices = [{name: rng.permutation(PAGE_POOL)[:PAGES] for name in names} for _ in range(64)]
+            rng, pool = np.random.default_rng(1), len(dst)
+            picks = [rng.choice(pool, pool // POOL_PER_PAGE, replace=False) for _ in range(32)]
+            indices = [{"dst_index": to, "src_index": from_} for to, from_ in itertools.pairwise(picks)]
             call = contender.pages(dst, src, indices)
-            wanted = [(int(to), data[from_]) for to, from_ in zip(*indices[0].values(), strict=True)]
+            expected = np.full(dst.shape, _poison(dst))
+            expected[picks[0]] = data[picks[1]]
+            wanted = [(..., expected)]
         else:
             value = np.frombuffer(b"\x21" * dst.itemsize, dst.dtype)[0]
             call = contender.fill(dst[dst_block.index], value) if dst_place == src_place else None
@@ -83,7 +90,7 @@ class Bench:
 
     def _check(self, call, dst, wanted, label):
         for index, _ in wanted:
-            offload.fill(dst[index], np.frombuffer(bytes([_POISON] * dst.itemsize), dst.dtype)[0])
+            offload.fill(dst[index], _poison(dst))
         call()
         if has_gpu():
             self._synchronise()

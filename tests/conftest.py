@@ -36,6 +36,8 @@ def tiny_thresholds():
         "engine_bytes": 512,
         "small_bytes": 64,
         "wasteful_bytes": 64,
+        "many_pages": 5,
+        "pages_per_launch": 6,
         "tile_bytes": 0,
         "many_threads": 2,
         "narrow_rows": 20,

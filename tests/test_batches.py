@@ -177,8 +177,8 @@ def test_pages_within_one_array_and_from_one_page(place):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"dst_index": [0, 4]}, ValueError, r"dst_index\[1\] is 4, but the axis has length 4"),
-        ({"src_index": [-5, 0]}, ValueError, r"src_index\[0\] is -5"),
+        ({"dst_index": [0, 4]}, ValueError, r"dst_index holds 4, but the axis has length 4"),
+        ({"src_index": [-5, 0]}, ValueError, r"src_index holds -5"),
         ({"src_index": np.array([0, 2**64 - 1], "u8")}, ValueError, "src_index"),
         ({"dst_index": [3, -1]}, ValueError, "position 3 twice"),
         ({"dst_index": [0, 1, 2]}, ValueError, "2 positions of src cannot fill 3"),

@@ -1,7 +1,9 @@
 """`copy`, `fill` and `explain`: their rules, and arrays as users bring them."""
 
 import array
+import ctypes
 import itertools
+import mmap
 import threading
 
 import ml_dtypes
@@ -150,6 +152,21 @@ def test_buffers_subclasses_and_files(tmp_path):
     text = bytearray(b"......")
     offload.copy(memoryview(text)[::2], b"abc")
     assert text == b"a.b.c."
+
+
+@pytest.mark.parametrize("width", [3, 5, 6, 7, 12, 15])
+def test_packing_odd_rows_stays_within_both_arrays(width):
+    """Each side ends at a page that cannot be touched."""
+    arrays = []
+    for nbytes in (50 * width, 49 * 16 + width):
+        pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), "u1")
+        guard = ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+        arrays.append(pages[mmap.PAGESIZE - nbytes : mmap.PAGESIZE])
+    arrays[1][:] = np.arange(arrays[1].size) % 251
+    dst, src = arrays[0].reshape(50, width), as_strided(arrays[1], (50, width), (16, 1))
+    offload.copy(dst, src)
+    assert np.array_equal(dst, src)
 
 
 def test_many_threads_at_once(tiny_thresholds):

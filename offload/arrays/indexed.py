@@ -22,14 +22,15 @@ _NO_INDEX = np.empty(0, np.int64)
 def _adopt_index(side: Side, index: PyArrayObject, length: int, name: Text) -> bool:
     """Make negative positions count from the end, and refuse those out of range."""
     positions, count = words(index.data), words(index.dimensions)[0]
+    lowest, highest = length, -1
     for number in range(count):
-        if not -length <= positions[number] < length:
-            return fail(
-                EINVAL, "%s[%ld] is %ld, but the axis has length %ld", name, number, positions[number], length
-            )
-        if positions[number] < 0:
-            positions[number] += length
-    side.index = index.data if count else 0
+        position = positions[number]
+        positions[number] = position = position + length if position < 0 else position
+        lowest, highest = min(lowest, position), max(highest, position)
+    if lowest < 0 or highest >= length:
+        culprit = lowest - length if lowest < 0 else highest
+        return fail(EINVAL, "%s holds %ld, but the axis has length %ld", name, culprit, length)
+    side.index, side.lowest_index, side.highest_index = index.data if count else 0, lowest, highest
     return True
 
 

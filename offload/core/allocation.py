@@ -81,8 +81,5 @@ def allocate_temporary(device: int, nbytes: int) -> int:
 
 
 @callback
-def free_temporary(device: int, address: int) -> bool:
-    with recording_failure():
-        free(device, address)
-        return True
-    return False
+def free_temporary(device: int, address: int) -> None:
+    del _by_address[device, address]

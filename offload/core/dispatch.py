@@ -65,8 +65,9 @@ def _copy_via_temporary(transfer: Transfer) -> bool:
     copied = _check_and_route(pack) and _check_and_route(unpack)
     if small:
         libc.free(small)
-        return copied
-    return free_temporary(device, temporary) and copied
+    else:
+        free_temporary(device, temporary)
+    return copied
 
 
 @helper

@@ -66,7 +66,7 @@ def _pack_odd_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
 
 @helper
 def _copy_sparse_rows(dst: int, src: int, plane: Plane) -> None:
-    """Short rows that each miss the cache. Beside that wait, a few branches and one more move cost nothing."""
+    """Short rows whose stores each miss the cache. Beside that wait, a few branches cost nothing."""
     count, dst_pitch, src_pitch = plane.inner.count, plane.inner.dst_stride, plane.inner.src_stride
     ahead = HOST_TUNING.prefetch_rows
     for line in range(plane.outer.count):
@@ -166,7 +166,7 @@ def copy_plane(dst: int, src: int, plane: Plane) -> None:
             repeat_row(dst + line * outer.dst_stride, src + line * outer.src_stride, width, inner.count)
     elif width > _LINE:
         _copy_long_rows(dst, src, plane)
-    elif max(abs(inner.dst_stride), abs(inner.src_stride)) >= _LINE and inner.count > HOST_TUNING.sparse_rows:
+    elif abs(inner.dst_stride) >= _LINE and inner.count > HOST_TUNING.sparse_rows:
         _copy_sparse_rows(dst, src, plane)
     elif width < 2:
         _copy_rows_of(dst, src, plane, 1)

@@ -31,6 +31,8 @@ class Side(Struct):
     origin: int  # may lie outside the allocation: only `first_byte` is known to be valid
     offset: int
     index: int  # the address of the last axis's positions, or 0
+    lowest_index: int  # bounds on them
+    highest_index: int
     is_raw: bool  # given as a bare address, so nothing but the caller vouches for `device`
     # The dispatcher's check fills in the rest.
     ordinal: int  # the plugin's own number for the device
@@ -89,7 +91,7 @@ def swap_axes(transfer: Transfer, one: int, other: int) -> None:
 def _clone_side(clone: Side, side: Side) -> None:
     place(clone, side.device, side.origin, side.is_raw)
     clone.offset = side.offset
-    clone.index = side.index
+    clone.index, clone.lowest_index, clone.highest_index = side.index, side.lowest_index, side.highest_index
     clone.ordinal = side.ordinal
     clone.space = side.space
     clone.memory = side.memory
@@ -163,14 +165,11 @@ def find_span(span: Span, transfer: Transfer, side: Side) -> None:
     """The lowest and the highest address that one side touches."""
     span.first = span.last = first_byte(side)
     for axis in range(transfer.rank):
-        extent = transfer.extent[axis]
-        low = high = displacement(transfer, side, axis, 0)
-        is_listed = side.index != 0 and axis == transfer.rank - 1
-        for step in range(1 if is_listed else extent - 1, extent):
-            distance = displacement(transfer, side, axis, step)
-            low, high = min(low, distance), max(high, distance)
-        span.first += low
-        span.last += high
+        low, high = 0, transfer.extent[axis] - 1
+        if side.index and axis == transfer.rank - 1:
+            low, high = side.lowest_index, side.highest_index
+        span.first += min(low * side.stride[axis], high * side.stride[axis])
+        span.last += max(low * side.stride[axis], high * side.stride[axis])
 
 
 @helper

@@ -22,11 +22,12 @@ def _digest(directory: Path) -> bytes:
 class _PackageStamp:
     _py_file: str
 
-    def get_source_stamp(self) -> tuple[bytes, bytes]:
+    def get_disambiguator(self) -> str:
+        """Part of the files' names. numba writes its index first, so a reused name could be read stale."""
         package = Path(self._py_file).parent
         while (package.parent / "__init__.py").exists():
             package = package.parent
-        return _digest(_CORE), _digest(package)
+        return hashlib.sha256(_digest(_CORE) + _digest(package)).hexdigest()[:16]
 
 
 class _Storage(caching.CompileResultCacheImpl):  # type: ignore[misc]

@@ -5,33 +5,14 @@ from collections.abc import Iterator
 from typing import Annotated
 
 from offload.core.transfer import Transfer
-from offload.native import Struct, Word, compiled, helper, libc, local, static
+from offload.native import Struct, Word, compiled, helper, local, static
 
 from . import driver
 from .driver import CU_STREAM_LEGACY, ok
-from .kernels import SINGLE_BLOCK_KERNELS, TILE_KERNELS
+from .kernels import OPTIONAL_KERNELS, SINGLE_BLOCK_KERNELS
+from .ring import Ring
 
 MAX_GPUS = 64
-RING_SLOTS = 4
-
-
-class Slot(Struct):
-    """One chunk's worth of staging. Each part is allocated when it is first needed."""
-
-    pinned: int
-    scratch: int  # as much again in the GPU's memory
-    event: int
-    legs: int  # the address of the Transfers into the slot, followed by those out of it
-    parts: int  # how many of each the present chunk has
-    nbytes: int
-    stream: int  # that the present chunk runs on
-    has_event: bool
-
-
-class Ring(Struct):
-    mutex: libc.Mutex
-    streams: Annotated[list[int], 2]
-    slots: Annotated[list[Slot], RING_SLOTS]
 
 
 class Gpu(Struct):
@@ -40,9 +21,10 @@ class Gpu(Struct):
     rows_kernel: int  # 0 if kernels cannot be loaded
     fill_kernel: int
     single_block_kernels: Annotated[list[int], max(SINGLE_BLOCK_KERNELS) + 1]  # by unit
-    tile_kernels: Annotated[list[int], len(TILE_KERNELS)]
+    optional_kernels: Annotated[list[int], len(OPTIONAL_KERNELS)]
     upload: Ring
     download: Ring
+    page_lists: Ring
 
 
 class _Gpus(Struct):

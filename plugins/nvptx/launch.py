@@ -2,19 +2,41 @@
 
 from typing import Annotated
 
-from offload.core.boxes import Split, ceil_div, plan_split, take_box
-from offload.core.transfer import Transfer, Walk, advance, first_byte, normalise, start_walk
+from offload.core.boxes import Split, ceil_div, narrow, plan_split, take_box
+from offload.core.contract import DECLINED, DONE, FAILED
+from offload.core.transfer import (
+    Side,
+    Transfer,
+    Walk,
+    advance,
+    clone_into,
+    first_byte,
+    is_paged,
+    normalise,
+    start_walk,
+)
 from offload.native import Struct, Word, address_of, at, compiled, helper, libc, local, move_bytes, size_of
 
 from . import driver
 from .driver import ok
 from .gpus import Gpu
+from .kernels import PAGES_KERNEL_NUMBER
 from .kernels.axes import LAUNCH_LIMIT, THREADS
-from .kernels.rows import SINGLE_BLOCK_BYTES, FillBlock, RowBlock, RowShape, RowTable, SingleBlock
+from .kernels.rows import (
+    SINGLE_BLOCK_BYTES,
+    FillBlock,
+    PagedBlock,
+    PagedSide,
+    RowBlock,
+    RowShape,
+    RowTable,
+    SingleBlock,
+)
 from .kernels.tiles import TileShape
-from .modules import load_tile_kernels
+from .modules import load_optional_kernels
 from .pointers import DEVICE_UNMAPPED, RING_SLOT
-from .shapes import first_tile_kernel, shape_fill, shape_rows, shape_tiles
+from .ring import SLOT_BYTES, is_ready
+from .shapes import first_tile_kernel, shape_fill, shape_pages, shape_rows, shape_tiles
 from .tuning import TUNING
 
 _SPARE_GROUPS = 4096  # idle groups of threads that cost less than another launch
@@ -27,11 +49,16 @@ def can_launch(gpu: Gpu, transfer: Transfer) -> bool:
 
 
 @helper
+def _has_many_pages(transfer: Transfer) -> bool:
+    return is_paged(transfer) and transfer.extent[transfer.rank - 1] > TUNING.many_pages
+
+
+@helper
 def prepare_kernels(gpu: Gpu, transfer: Transfer) -> None:
     """Loading takes the GIL, so it must come before any lock that the GIL's holder may be waiting for."""
-    first = first_tile_kernel(transfer)
-    if first >= 0 and gpu.rows_kernel and not gpu.tile_kernels[first]:
-        load_tile_kernels(gpu, first)
+    first = PAGES_KERNEL_NUMBER if _has_many_pages(transfer) else first_tile_kernel(transfer)
+    if first >= 0 and gpu.rows_kernel and not gpu.optional_kernels[first]:
+        load_optional_kernels(gpu, first)
 
 
 @compiled
@@ -48,7 +75,49 @@ def _launch_tiles(gpu: Gpu, box: Transfer, first_kernel: int, stream: int) -> bo
     form, tiles = shape_tiles(shape, box), 1
     for number in range(shape.rank):
         tiles *= shape.axes[number].extent
-    return _launch(gpu.tile_kernels[first_kernel + form], tiles, 1, address_of(shape), stream)
+    return _launch(gpu.optional_kernels[first_kernel + form], tiles, 1, address_of(shape), stream)
+
+
+@helper
+def _list_pages(listed: PagedSide, side: Side, box: Transfer, place: int) -> None:
+    """Put a side's index where the GPU can read it."""
+    listed.first, listed.stride = first_byte(side), side.stride[box.rank - 1]
+    listed.is_listed, listed.index = side.index != 0, place
+    if side.index:
+        move_bytes(place, side.index, 8 * box.extent[box.rank - 1])
+
+
+@helper
+def _launch_pages(gpu: Gpu, transfer: Transfer, stream: int) -> bool:
+    """Two slots hold the indices in turn. A slot's event says when the kernel that read it has finished."""
+    ring, block, box, axis = gpu.page_lists, local(PagedBlock), local(Transfer), transfer.rank - 1
+    for start in range(0, transfer.extent[axis], TUNING.pages_per_launch):
+        slot = ring.slots[start // TUNING.pages_per_launch % 2]
+        if not ok(driver.cuEventSynchronize(slot.event), "cuEventSynchronize"):
+            return False
+        clone_into(box, transfer)
+        narrow(box, axis, start, TUNING.pages_per_launch)
+        _list_pages(block.dst, box.dst, box, slot.pinned)
+        _list_pages(block.src, box.src, box, slot.pinned + SLOT_BYTES // 2)
+        shape_pages(block, box)
+        kernel, groups = gpu.optional_kernels[PAGES_KERNEL_NUMBER], ceil_div(block.threads, THREADS)
+        if not _launch(kernel, groups, 1, address_of(block), stream):
+            return False
+        if not ok(driver.cuEventRecord(slot.event, stream), "cuEventRecord"):
+            return False
+    return True
+
+
+@compiled
+def _try_pages(gpu: Gpu, box: Transfer, stream: int) -> int:
+    if not _has_many_pages(box) or gpu.optional_kernels[PAGES_KERNEL_NUMBER] <= 0:
+        return DECLINED
+    ring, outcome = gpu.page_lists, DECLINED
+    libc.pthread_mutex_lock(ring.mutex)
+    if is_ready(ring, ring.slots[0]) and is_ready(ring, ring.slots[1]):
+        outcome = DONE if _launch_pages(gpu, box, stream) else FAILED
+    libc.pthread_mutex_unlock(ring.mutex)
+    return outcome
 
 
 class _Batch(Struct):
@@ -145,10 +214,11 @@ def _add(gpu: Gpu, batch: _Batch, transfer: Transfer, is_alone: bool) -> bool:
         take_box(box, transfer, split, number)
         normalise(box, box.dst)
         first_kernel = first_tile_kernel(box)
-        if first_kernel >= 0 and gpu.tile_kernels[first_kernel] > 0:
+        if first_kernel >= 0 and gpu.optional_kernels[first_kernel] > 0:
             added = _launch_tiles(gpu, box, first_kernel, batch.stream)
         else:
-            added = _add_rows(gpu, batch, box)
+            outcome = _try_pages(gpu, box, batch.stream)
+            added = _add_rows(gpu, batch, box) if outcome == DECLINED else outcome == DONE
         if not added:
             return False
     return True

@@ -8,7 +8,7 @@ from offload.native import callback
 
 from . import driver
 from .gpus import Gpu
-from .kernels import FILL_KERNEL, ROWS_KERNEL, SINGLE_BLOCK_KERNELS, TILE_KERNELS
+from .kernels import FILL_KERNEL, OPTIONAL_KERNELS, ROWS_KERNEL, SINGLE_BLOCK_KERNELS
 from .kernels.emitter import Kernel, to_ptx
 from .kernels.tiles import TILE_FORMS
 
@@ -35,7 +35,8 @@ def load_rows_kernels(gpu: Gpu) -> None:
 
 
 @callback
-def load_tile_kernels(gpu: Gpu, first: int) -> None:
-    """Load one unit's. Most programs never transpose, and would wait for all of them in vain."""
+def load_optional_kernels(gpu: Gpu, first: int) -> None:
+    """Load the one at `first`, along with the other forms of the same tile."""
     wanted = slice(first, first + TILE_FORMS)
-    gpu.tile_kernels[wanted] = _load(TILE_KERNELS[wanted]) or [UNLOADABLE] * TILE_FORMS
+    kernels = OPTIONAL_KERNELS[wanted]
+    gpu.optional_kernels[wanted] = _load(kernels) or [UNLOADABLE] * len(kernels)

@@ -14,7 +14,7 @@ from offload.core.transfer import (
 from offload.native import address_of, compiled, helper, move_bytes
 
 from .kernels.axes import THREADS, UNITS, Axis
-from .kernels.rows import FILL_WORD, SKEWED, SKEWED_WORD, FillBlock, RowShape, most_repeats
+from .kernels.rows import FILL_WORD, SKEWED, SKEWED_WORD, FillBlock, PagedBlock, RowShape, most_repeats
 from .kernels.tiles import TILE_FORMS, TileShape, tile_along, tile_items
 from .tuning import TUNING
 
@@ -98,6 +98,13 @@ def shape_rows(shape: RowShape, box: Transfer) -> None:
 
 
 @helper
+def shape_pages(block: PagedBlock, box: Transfer) -> None:
+    shape_rows(block.shape, box)
+    _set_axis(block.page, block.shape.threads, 0, 0)
+    block.threads = block.shape.threads * box.extent[box.rank - 1]
+
+
+@helper
 def shape_fill(block: FillBlock, box: Transfer) -> None:
     """`box` repeats its one source row along axis 1, side by side."""
     period, pattern, room = (
@@ -135,7 +142,7 @@ def _best_form(unit: int, along: int, across: int) -> int:
 
 @compiled
 def first_tile_kernel(transfer: Transfer) -> int:
-    """Where the kernels for a transposing copy's items start in TILE_KERNELS; -1 if none suit it."""
+    """Where the kernels for a transposing copy's items start in OPTIONAL_KERNELS; -1 if none suit it."""
     cross, unit = cross_axis(transfer, transfer.src), transfer.extent[0]
     if (
         not cross

@@ -22,18 +22,17 @@ from offload.core.transfer import (
     set_row,
 )
 from offload.core.tuning import HOST_TUNING
-from offload.native import Struct, Word, address_of, at, compiled, helper, libc, local, size_of
+from offload.native import Struct, address_of, at, compiled, helper, libc, local
 
 from . import driver
-from .driver import CUDA_SUCCESS, ok
-from .gpus import RING_SLOTS, Gpu, Ring, Slot, finish
+from .driver import ok
+from .gpus import Gpu, finish
 from .launch import enqueue
 from .pointers import DEVICE, RING_SLOT
+from .ring import MAX_PARTS, RING_SLOTS, SLOT_BYTES, Ring, Slot, has_scratch, is_ready
 from .routes import wasteful_bytes
 from .tuning import TUNING
 
-SLOT_BYTES = 4 << 20
-_MAX_PARTS = 256
 _PART_ALIGNMENT = 128
 
 
@@ -76,56 +75,25 @@ def _packs(slot: Slot) -> Transfer:
 
 @helper
 def _unpacks(slot: Slot) -> Transfer:
-    return at(Transfer, slot.legs)[_MAX_PARTS]
+    return at(Transfer, slot.legs)[MAX_PARTS]
 
 
 @helper
 def _deal(slot: Slot, feed: _Feed) -> None:
     slot.parts = slot.nbytes = 0
     box = local(Transfer)
-    while feed.number < feed.count and slot.parts < _MAX_PARTS:
+    while feed.number < feed.count and slot.parts < MAX_PARTS:
         take_box(box, feed.current, feed.split, feed.box_number)
         start = _aligned(slot.nbytes)
         if slot.parts and start + packed_size(box) > feed.chunk_bytes:
             return
         pack, unpack = _packs(slot)[slot.parts], _unpacks(slot)[slot.parts]
         via_buffer(pack, unpack, box, HOST, slot.pinned + start)
-        pack.dst.memory = unpack.src.memory = DEVICE if feed.by_gpu_alone else RING_SLOT
+        pack.dst.memory = unpack.src.memory = DEVICE if slot.by_gpu_alone else RING_SLOT
         slot.parts, slot.nbytes = slot.parts + 1, start + packed_size(box)
         feed.box_number += 1
         if feed.box_number == feed.split.count:
             _open_next(feed)
-
-
-@helper
-def _has_scratch(slot: Slot) -> bool:
-    result = local(Word)
-    if not slot.scratch and driver.cuMemAlloc(result, SLOT_BYTES) == CUDA_SUCCESS:
-        slot.scratch = result.value
-    return slot.scratch != 0
-
-
-@helper
-def _is_ready(ring: Ring, slot: Slot, feed: _Feed) -> bool:
-    """Get what the slot still lacks. The ring grows only as needed, since pinning takes 0.5 ms a MiB."""
-    result = local(Word)
-    for number in range(2):
-        if (
-            not ring.streams[number]
-            and driver.cuStreamCreate(result, driver.CU_STREAM_NON_BLOCKING) == CUDA_SUCCESS
-        ):
-            ring.streams[number] = result.value
-    if not slot.event and driver.cuEventCreate(result, driver.CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS:
-        slot.event = result.value
-    if (
-        not slot.pinned
-        and driver.cuMemHostAlloc(result, SLOT_BYTES, driver.PINNED_FOR_EVERY_GPU) == CUDA_SUCCESS
-    ):
-        slot.pinned = result.value
-    if not slot.legs:
-        slot.legs = libc.malloc(2 * _MAX_PARTS * size_of(Transfer))
-    has_basics = 0 not in (ring.streams[0], ring.streams[1], slot.event, slot.pinned, slot.legs)
-    return has_basics and (not feed.by_gpu_alone or _has_scratch(slot))
 
 
 @helper
@@ -147,34 +115,38 @@ def _hop(gpu: Gpu, slot: Slot, dst: int, src: int) -> bool:
     return enqueue(gpu, hop, 1, slot.stream)
 
 
-@compiled
-def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bool:
-    """Deal a chunk into a free slot, pack it if that is the host's part, and queue the GPU's part."""
-    _deal(slot, feed)
-    gpu_legs = _unpacks(slot) if feed.is_upload else _packs(slot)
+@helper
+def _wants_hop(slot: Slot, gpu_legs: Transfer) -> bool:
     wasteful = 0
     for number in range(slot.parts):
         wasteful += wasteful_bytes(gpu_legs[number])
-    hops = wasteful >= TUNING.wasteful_bytes and not feed.by_gpu_alone and _has_scratch(slot)
-    # A second stream fills the gaps between chunks. Plain downloads do without, to arrive in order.
-    slot.stream = ring.streams[turn % 2 if hops or feed.by_gpu_alone or feed.is_upload else 0]
-    if hops or feed.by_gpu_alone:
-        _point_at_scratch(slot, feed.by_gpu_alone or not feed.is_upload, feed.by_gpu_alone or feed.is_upload)
+    return wasteful >= TUNING.wasteful_bytes and has_scratch(slot)
 
-    if feed.by_gpu_alone:
-        started = enqueue(gpu, _packs(slot), slot.parts, slot.stream)
-        started = started and enqueue(gpu, _unpacks(slot), slot.parts, slot.stream)
-    elif feed.is_upload:
-        move(_packs(slot), slot.parts, False, False)
+
+@compiled
+def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bool:
+    """Deal a chunk into a free slot, pack it if that is the threads' part, and queue the GPU's part."""
+    slot.by_gpu_alone = feed.by_gpu_alone and has_scratch(slot)
+    _deal(slot, feed)
+    packs, unpacks, is_upload = _packs(slot), _unpacks(slot), feed.is_upload
+    hops = not slot.by_gpu_alone and _wants_hop(slot, unpacks if is_upload else packs)
+    # A second stream fills the gaps between chunks. Plain downloads do without, to arrive in order.
+    slot.stream = stream = ring.streams[turn % 2 if hops or is_upload or slot.by_gpu_alone else 0]
+
+    if slot.by_gpu_alone:
+        _point_at_scratch(slot, True, True)
+        started = enqueue(gpu, packs, slot.parts, stream) and enqueue(gpu, unpacks, slot.parts, stream)
+    elif is_upload:
+        _point_at_scratch(slot, False, hops)
+        move(packs, slot.parts, False, False)
         started = not hops or _hop(gpu, slot, slot.scratch, slot.pinned)
-        started = started and enqueue(gpu, gpu_legs, slot.parts, slot.stream)
+        started = started and enqueue(gpu, unpacks, slot.parts, stream)
     else:
-        started = enqueue(gpu, gpu_legs, slot.parts, slot.stream)
+        _point_at_scratch(slot, hops, False)
+        started = enqueue(gpu, packs, slot.parts, stream)
         started = started and (not hops or _hop(gpu, slot, slot.pinned, slot.scratch))
     slot.has_event = feed.number < feed.count  # for the last chunk, its stream will do
-    return started and (
-        not slot.has_event or ok(driver.cuEventRecord(slot.event, slot.stream), "cuEventRecord")
-    )
+    return started and (not slot.has_event or ok(driver.cuEventRecord(slot.event, stream), "cuEventRecord"))
 
 
 @helper
@@ -183,7 +155,7 @@ def _finish_chunk(slot: Slot, feed: _Feed) -> bool:
         arrived = ok(driver.cuEventSynchronize(slot.event), "cuEventSynchronize")
     else:
         arrived = finish(slot.stream, True)
-    if arrived and not (feed.is_upload or feed.by_gpu_alone):
+    if arrived and not (feed.is_upload or slot.by_gpu_alone):
         move(_unpacks(slot), slot.parts, feed.streaming, False)
     return arrived
 
@@ -194,7 +166,7 @@ def _run_ring(gpu: Gpu, ring: Ring, feed: _Feed) -> int:
     while finished < started or feed.number < feed.count:
         if feed.number < feed.count and started - finished < RING_SLOTS:
             slot = ring.slots[started % RING_SLOTS]
-            if not _is_ready(ring, slot, feed):
+            if not is_ready(ring, slot):
                 return DECLINED
             if not _start_chunk(gpu, ring, slot, feed, started):
                 return FAILED
@@ -216,7 +188,7 @@ def copy_staged(gpu: Gpu, transfers: Transfer, count: int, by_gpu_alone: bool) -
     feed.is_upload, feed.by_gpu_alone = transfers.src.ordinal == HOST, by_gpu_alone
     feed.streaming = nbytes >= HOST_TUNING.streaming_bytes
     chunk_bytes = max(ceil_div(nbytes, TUNING.chunks), TUNING.smallest_chunk)
-    feed.chunk_bytes = min(chunk_bytes, TUNING.largest_chunk, SLOT_BYTES)
+    feed.chunk_bytes = min(chunk_bytes, SLOT_BYTES)
     feed.transfers, feed.count, feed.number = address_of(transfers), count, -1
     _open_next(feed)
 

@@ -16,7 +16,7 @@ class _Tuning(Struct):
     # Pinned memory with narrow rows: a kernel pays 1.5-2 ns a row, which enough threads beat.
     many_threads: int = 8
     narrow_rows: int = 8192
-    narrow_upload: int = 32
+    narrow_upload: int = 48
     narrow_download: int = 256
     narrow_download_alone: int = 8  # with fewer than `many_threads`
 
@@ -30,7 +30,6 @@ class _Tuning(Struct):
     # Staging. Each chunk costs 10 us of calls, and the first or the last has no other to overlap with.
     chunks: int = 8
     smallest_chunk: int = 512 * KiB
-    largest_chunk: int = 4 * MiB
     bus_unit: int = 4  # narrower accesses get half of the bus's speed
     wasteful_bytes: int = 128 * KiB  # a hop through the GPU's memory repays its extra launch from here on
 
@@ -38,6 +37,8 @@ class _Tuning(Struct):
     busy_threads: int = 64 * KiB  # a thread moves several units only once this many have work
     skewed_below_unit: int = 4
     skewed_width: int = 192  # narrower rows are mostly edge
+    many_pages: int = 256  # more are listed in memory, rather than in the parameters of several launches
+    pages_per_launch: int = 64 * KiB
     tile_bytes: int = 16 * KiB
     tile_percent: int = 50  # how full tiles must be to beat the row kernel
 

@@ -17,7 +17,7 @@ KERNELS = {
         kernels.ROWS_KERNEL,
         kernels.FILL_KERNEL,
         *kernels.SINGLE_BLOCK_KERNELS.values(),
-        *kernels.TILE_KERNELS,
+        *kernels.OPTIONAL_KERNELS,
     )
 }
 _BYTES = ir.IntType(8).as_pointer()

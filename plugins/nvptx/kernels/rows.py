@@ -56,6 +56,21 @@ class SingleBlock(Struct):
     shape: RowShape
 
 
+class PagedSide(Struct):
+    first: int
+    stride: int
+    is_listed: bool  # else the pages' positions are 0, 1, 2, ...
+    index: int
+
+
+class PagedBlock(Struct):
+    dst: PagedSide
+    src: PagedSide
+    threads: int
+    page: Axis  # its extent is the threads of one page
+    shape: RowShape
+
+
 class FillBlock(Struct):
     """Here a step's `dst` is its row's first byte, and its `src` the word's distance along the row."""
 
@@ -124,15 +139,19 @@ def _move(k: Emitter, shape: Any, unit: int, thread: Value, place: tuple[Value, 
         _move_units(k, steps, unit)
 
 
+def _move_any_unit(k: Emitter, shape: Any, thread: Value, dst: Value, src: Value) -> None:
+    place = locate(k, shape, thread, dst, src)
+    for unit in (SKEWED, *UNITS):
+        with k.when(shape.unit.equals(unit)):
+            _move(k, shape, unit, thread, place)
+
+
 def _copy_blocks(k: Emitter) -> None:
     block = k.parameter(RowBlock, k.parameter(RowTable).blocks_at)[k.block_y]
     shape = k.parameter(RowShape, block.shape_at)
     thread = k.block_x * THREADS + k.thread
     with k.when(thread < shape.threads):
-        place = locate(k, shape, thread, block.dst, block.src)
-        for unit in (SKEWED, *UNITS):
-            with k.when(shape.unit.equals(unit)):
-                _move(k, shape, unit, thread, place)
+        _move_any_unit(k, shape, thread, block.dst, block.src)
 
 
 def _copy_single_block(k: Emitter, *, unit: int) -> None:
@@ -140,6 +159,18 @@ def _copy_single_block(k: Emitter, *, unit: int) -> None:
     thread = k.block_x * THREADS + k.thread
     with k.when(thread < block.shape.threads):
         _move(k, block.shape, unit, thread, locate(k, block.shape, thread, block.dst, block.src))
+
+
+def _copy_pages(k: Emitter) -> None:
+    block, thread = k.parameter(PagedBlock), k.block_x * THREADS + k.thread
+    with k.when(thread < block.threads):
+        page, thread = divide(thread, block.page)
+        starts = []
+        for side in (block.dst, block.src):
+            is_listed = side.is_listed > 0
+            position = k.select(is_listed, k.load(side.index + page * 8, 8, only_if=is_listed), page)
+            starts.append(side.first + position * side.stride)
+        _move_any_unit(k, block.shape, thread, *starts)
 
 
 def _fill(k: Emitter) -> None:
@@ -160,6 +191,7 @@ def _fill(k: Emitter) -> None:
 
 
 ROWS_KERNEL = Kernel("rows", _copy_blocks, parameter_bytes=ctypes.sizeof(RowTable))
+PAGES_KERNEL = Kernel("pages", _copy_pages, parameter_bytes=ctypes.sizeof(PagedBlock))
 FILL_KERNEL = Kernel("fill", _fill, parameter_bytes=ctypes.sizeof(FillBlock))
 
 # These need half the registers of `rows`, and their short parameter saves a microsecond at launch.
