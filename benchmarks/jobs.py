@@ -130,12 +130,12 @@ def _random_side(rng, dtype, shape, style):
     return Block(dtype, tuple(whole), tuple(index), order)
 
 
-def sweep(seed, count, largest):
-    """Ranks 1 to 6, rows from one item to the whole block, and sizes from 1 KiB to `largest`."""
+def sweep(seed, count, smallest, largest):
+    """Ranks 1 to 6, rows from one item to the whole block, and sizes in even ratios."""
     rng, jobs = np.random.default_rng(seed), []
     while len(jobs) < count:
         dtype = str(rng.choice(["u1", "f2", "f4", "f8"]))
-        items = 1024 * (largest / 1024) ** (len(jobs) / max(count - 1, 1)) / np.dtype(dtype).itemsize
+        items = smallest * (largest / smallest) ** (len(jobs) / max(count - 1, 1)) / np.dtype(dtype).itemsize
         shape = [max(1, round(items**share)) for share in rng.dirichlet(np.ones(rng.integers(1, 7)))]
         shape[np.argmax(shape)] = max(1, round(items * max(shape) / math.prod(shape)))
         style = rng.choice(["window", "window", "narrow", "stepped", "reversed", "permuted"])

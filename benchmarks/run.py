@@ -40,6 +40,7 @@ def parse_arguments():
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--sweep", type=int, metavar="COUNT", help="time this many random shapes instead")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument("--smallest", type=float, default=1024, metavar="BYTES", help="block of the sweep")
     parser.add_argument("--largest", type=float, default=256e6, metavar="BYTES", help="block of the sweep")
     parser.add_argument("--new", action="store_true", help="copy to new arrays, as to_device and to_host do")
     parser.add_argument("--seconds", type=float, default=0.05, help="to spend on each measurement")
@@ -53,7 +54,7 @@ def main():
         job for job in catalogue.CASES + catalogue.FEATURES if not options.jobs or job.name in options.jobs
     ]
     if options.sweep:
-        jobs = catalogue.sweep(options.seed, options.sweep, options.largest)
+        jobs = catalogue.sweep(options.seed, options.sweep, options.smallest, options.largest)
     if options.new:
         jobs = [dataclasses.replace(job, operation="new") for job in jobs if job.operation == "copy"]
     if not jobs:

@@ -269,6 +269,7 @@ def test_fill_converts_its_value(dtype, value):
         ("f8", 1j),
         ("f8", "1"),
         ("f8", None),
+        ("f8", [1, None, 2]),
         ("S2", b"abc"),
         ("U2", "abc"),
         ("S2", 12345),

@@ -1,5 +1,7 @@
 """Start-up, settings, forks and the command line, each in a new process."""
 
+import errno
+
 import pytest
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -16,6 +18,15 @@ def test_host_copies_never_load_the_gpu_plugin(run_python):
         print(result, "offload_plugins.nvptx" in sys.modules)
     """
     assert run_python(script) == "[3. 2. 1. 0.] False"
+
+
+def test_fresh_gpu_memory_is_not_taken_for_the_hosts(run_python):
+    script = """
+        import machine, numpy as np, offload
+        pointer = offload.omp_target_alloc(8, machine.GPU)
+        print(offload.omp_target_memcpy(np.zeros(1), pointer, 8, 0, 0, -1, -1))
+    """
+    assert run_python(script) == str(errno.EINVAL)
 
 
 def test_without_devices_the_default_is_the_host(run_python):

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,28 +104,33 @@ def _as_items(value: Any, dtype: ItemType) -> Any:
 def _convert(value: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.names is not None and not (isinstance(value, np.ndarray | np.void) and value.dtype == dtype):
         # Field by field, so that each gets the checks below.
-        with warnings.catch_warnings(action="ignore"):
-            loose = np.array(value, [(name, object, dtype[name].shape) for name in dtype.names])
+        loose = np.array(value, [(name, object, dtype[name].shape) for name in dtype.names])
         items = np.zeros(loose.shape, dtype)
         for name in dtype.names:
             items[name] = _convert(loose[name].tolist(), dtype[name].base)
         return items
     given = np.asarray(value)
-    if dtype.kind in "biufc" and (given.dtype.kind in "SUMm" or value is None):
+    if dtype.kind in "biufc" and (
+        given.dtype.kind in "SUMm" or (given.dtype.kind == "O" and None in given.flat)
+    ):
         raise TypeError("it is not a number")
     if given.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError("it is complex")
     items = np.asarray(value, dtype)
-    if dtype.kind in "SUV" and dtype.isbuiltin != 2:  # 2: registered by a package such as ml_dtypes
-        if np.asarray(value, dtype.kind).itemsize > dtype.itemsize and (
-            dtype.kind == "V" or (items != np.asarray(value, dtype.kind)).any()
-        ):
-            raise ValueError("it is too long")
-    elif dtype.kind in "biu" or (dtype.kind in "Mm" and given.dtype.kind == dtype.kind):
-        is_missing = np.isnat(given) if dtype.kind in "Mm" else False
-        if not ((items == given) | is_missing).all():
-            raise ValueError(f"it would become {items}")
+    if not _is_unchanged(items, given):
+        raise ValueError(f"it would become {items}")
     return items
+
+
+def _is_unchanged(items: Any, given: Any) -> bool:
+    kind = items.dtype.kind
+    if kind in "SU":
+        return bool((items == given.astype(kind)).all())
+    if issubclass(items.dtype.type, np.void):
+        return bool(given.itemsize <= items.itemsize)
+    if kind in "Mm" and given.dtype.kind == kind:
+        return bool(((items == given) | np.isnat(given)).all())
+    return kind not in "biu" or bool((items == given).all())
 
 
 def _as_foreign_items(value: Any, dtype: ForeignType) -> Any:

@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Callable
 
-from ..native import callback
+from ..native import address_of, callback
 from . import ledger, registry, spares
 from .errors import OutOfMemoryError, recording_failure
 from .registry import Target
+from .slots import open_slot
+from .transfer import HOST
 
 
 class Allocation:
@@ -30,6 +32,9 @@ class Allocation:
         if self._nbytes >= 2**62:
             raise OutOfMemoryError(f"cannot allocate {self._nbytes} bytes")
         plugin = self._target.plugin
+        if self._target.number != HOST:
+            open_slot(self._target.number)
+        address_of(ledger.update)  # compiling takes a lock, so it cannot wait for the first finaliser
         allocate = {
             "device": plugin.allocate,
             "managed": plugin.allocate_managed,

@@ -57,7 +57,7 @@ class Plugin(abc.ABC):
         return NotImplemented
 
     def open(self, ordinal: int) -> Operations:
-        """Get ready to copy. It is called before a device's first copy, and again in a forked child."""
+        """It is called before a device's first allocation or copy, and again in a forked child."""
         return Operations()
 
     def drain(self, ordinal: int) -> bool:

@@ -31,24 +31,26 @@ SLOTS = static(_Slots)
 os.register_at_fork(after_in_child=lambda: libc.memset(SLOTS, 0, size_of(_Slots)))
 
 
-def _open(device: int) -> None:
-    target, slot = registry.target(device), slot_of(device)
-    if slot.is_open[0]:
-        return
-    if target.number != device:  # the host's other number
-        _open(target.number)
-    POOL.size = settings.thread_count()
-    slot.operations = target.plugin.open(target.ordinal)
-    slot.device, slot.ordinal, slot.space = target.number, target.ordinal, target.space
-    slot.plugin = id(target.plugin)
-    slot.is_open[0] = True
-    SLOTS.highest_open = max(SLOTS.highest_open, device)
+def open_slot(device: int) -> None:
+    target = registry.target(device)
+    with registry.set_up_lock():
+        slot = slot_of(device)
+        if slot.is_open[0]:
+            return
+        if target.number != device:  # the host's other number
+            open_slot(target.number)
+        POOL.size = settings.thread_count()
+        slot.operations = target.plugin.open(target.ordinal)
+        slot.device, slot.ordinal, slot.space = target.number, target.ordinal, target.space
+        slot.plugin = id(target.plugin)
+        SLOTS.highest_open = max(SLOTS.highest_open, device)
+        slot.is_open[0] = True
 
 
 @callback
 def _open_in_python(device: int) -> bool:
-    with recording_failure(), registry.set_up_lock():
-        _open(device)
+    with recording_failure():
+        open_slot(device)
         return True
     return False
 

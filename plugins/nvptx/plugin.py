@@ -4,13 +4,13 @@ import ctypes
 import os
 from collections.abc import Callable
 
-from offload.core import ledger, registry, settings
+from offload.core import settings
 from offload.core.contract import DLPACK_CUDA, Operations, Plugin
 from offload.core.errors import OffloadError, OutOfMemoryError, last_exception
 from offload.native import address_of
 
 from . import driver, routes
-from .gpus import GPUS, MAX_GPUS, Gpu, current, drain
+from .gpus import GPUS, MAX_GPUS, current, drain
 from .modules import load_rows_kernels
 from .operations import operations
 from .pointers import Attributes, read_attributes
@@ -28,7 +28,6 @@ class NvptxPlugin(Plugin):
     def __init__(self, library: ctypes.CDLL | None = None) -> None:
         """`library` stands in for libcuda."""
         self._library = library
-        self._can_drain = False
         self._process = os.getpid()
 
     def device_count(self) -> int:
@@ -39,7 +38,7 @@ class NvptxPlugin(Plugin):
         except OSError as error:
             raise OffloadError(f"the NVIDIA driver is not installed ({error})") from None
         self._process = os.getpid()
-        if driver.cuInit(0) == driver.CUDA_ERROR_NOT_INITIALIZED:
+        if driver.cuInit(0) == driver.CUDA_ERROR_NOT_INITIALIZED:  # another library started it in our parent
             raise OffloadError(f"cuInit failed with CUDA_ERROR_NOT_INITIALIZED; {_AFTER_FORK}")
         driver.require(driver.cuInit, 0)
         return min(driver.query(driver.cuDeviceGetCount), MAX_GPUS)
@@ -57,25 +56,18 @@ class NvptxPlugin(Plugin):
         driver.require(driver.cuDeviceGetName, ctypes.addressof(name), len(name), self._device(ordinal))
         return name.value.decode()
 
-    def _started(self, ordinal: int) -> Gpu:
-        """The GPU, with its contexts. They stay until the process ends."""
-        self._refuse_forked_child()
-        gpu = GPUS.by_ordinal[ordinal]
-        with registry.set_up_lock():
-            if not gpu.primary_context:
-                gpu.primary_context = driver.query(driver.cuDevicePrimaryCtxRetain, self._device(ordinal))
-            if not gpu.context and self._wants_custom_context:
-                gpu.context = driver.query(driver.cuCtxCreate, 0, self._device(ordinal))
-                driver.query(driver.cuCtxPopCurrent)  # creating it made it current
-            gpu.context = gpu.context or gpu.primary_context
-        return gpu
-
     def open(self, ordinal: int) -> Operations:
-        gpu = self._started(ordinal)
+        """The contexts stay until the process ends."""
+        gpu, device = GPUS.by_ordinal[ordinal], self._device(ordinal)
+        gpu.primary_context = gpu.primary_context or driver.query(driver.cuDevicePrimaryCtxRetain, device)
+        if self._wants_custom_context and not gpu.context:
+            gpu.context = driver.query(driver.cuCtxCreate, 0, device)
+            driver.query(driver.cuCtxPopCurrent)  # creating it made it current
+        gpu.context = gpu.context or gpu.primary_context
         with current(gpu.context):
             load_rows_kernels(gpu)
         GPUS.last_opened = ordinal
-        self._can_drain = bool(address_of(drain) and address_of(ledger.update))
+        address_of(drain)  # compiling takes a lock, so it cannot wait for the first finaliser
         return operations()
 
     def owner(self, address: int) -> int | None:
@@ -86,7 +78,7 @@ class NvptxPlugin(Plugin):
         return attributes.ordinal if attributes.memory_type else None
 
     def _allocate(self, ordinal: int, function: Callable[..., int], nbytes: int, *flags: int) -> int:
-        with current(self._started(ordinal).context):
+        with current(GPUS.by_ordinal[ordinal].context):
             try:
                 return driver.query(function, nbytes, *flags)
             except OutOfMemoryError as error:
@@ -107,8 +99,7 @@ class NvptxPlugin(Plugin):
         return self._allocate(ordinal, driver.cuMemHostAlloc, nbytes, driver.PINNED_FOR_EVERY_GPU)
 
     def drain(self, ordinal: int) -> bool:
-        # Before the first copy nothing is compiled yet, and compiling would take a lock.
-        return os.getpid() == self._process and self._can_drain and bool(drain(GPUS.by_ordinal[ordinal]))
+        return os.getpid() == self._process and bool(drain(GPUS.by_ordinal[ordinal]))
 
     def free(self, ordinal: int, address: int) -> None:
         self._free(ordinal, driver.cuMemFree, address)

@@ -52,12 +52,12 @@ class _Tile:
         along_left = shape.along.extent - tile_along * self.along - along
         across_left = shape.across.extent - tile_across * self.across - across
         for down in range(0, self.along, along_step):
+            address = first
             for right in range(0, self.across, across_step):
-                yield (
-                    first + (down * along_stride + right * across_stride),
-                    first_shared + (down * self.pitch + right * self.unit),
-                    (along_left > down) & (across_left > right),
-                )
+                shared = first_shared + (down * self.pitch + right * self.unit)
+                yield address, shared, (along_left > down) & (across_left > right)
+                address += across_step * across_stride
+            first += along_step * along_stride
 
     def move(self, k: Emitter, *, is_reading: bool) -> None:
         items = list(self._items(k, is_reading))
