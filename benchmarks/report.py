@@ -65,6 +65,10 @@ class Results:
                 *(cell.rjust(width + 1) for cell, width in zip(cells, widths[1:], strict=True)),
             )
 
+    def _mean_of_all(self, names, direction):
+        is_complete = all(self._ratio("offload", name, direction) for name in names)
+        return self._mean("offload", names, direction) if is_complete else None
+
     def _targets(self):
         """(What, the measured figure or None, the least that will do.)"""
         cases = [job.name for job in CASES]
@@ -76,13 +80,13 @@ class Results:
 
             yield (
                 f"{direction}: mean of the cases",
-                self._mean("offload", cases, direction),
+                self._mean_of_all(cases, direction),
                 _MEAN_TARGETS[direction],
             )
             if "pageable" in direction:
                 yield (
                     f"{direction}: mean of those that do not transpose",
-                    self._mean("offload", plain, direction),
+                    self._mean_of_all(plain, direction),
                     3,
                 )
                 for job in CASES[:3]:

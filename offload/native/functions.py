@@ -169,9 +169,13 @@ def compiled(function: F) -> F:
     """
     unit = _Unit(function)
 
+    @functools.cache
+    def c_function() -> Any:
+        return _c_function(unit.address(), function.__code__.co_argcount)
+
     @functools.wraps(function)
     def from_python(*arguments: Any) -> Any:
-        return _c_function(unit.address(), len(arguments))(*arguments)
+        return c_function()(*arguments)
 
     def emit(site: CallSite) -> Any:
         return site.call(symbol_address(site.builder, _symbol(function)), _arguments(site, function))

@@ -97,9 +97,11 @@ def _entry(_: int, arguments: list[int], count: int) -> int:
 
 def _as_pointer(given: Any) -> Any:
     """A described array, or an address as a signed word: a virtual origin may have wrapped around zero."""
+    if type(given) is int and 0 <= given < 2**63:
+        return given
     if given is None:
         return 0
-    if not isinstance(given, int | np.integer):
+    if not isinstance(given, (int, np.integer)):
         array = describe(given)
         refuse_objects("the array", array.dtype)
         return array
