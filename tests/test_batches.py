@@ -128,7 +128,7 @@ def test_small_blocks_go_in_one_launch(src_place):
 
 def check_random_pages(rng, dst_place, src_place, items):
     shape, dtype = list(random_shape(rng, items)), random_dtype(rng)
-    axis, count = int(rng.integers(len(shape) + 1)), int(rng.choice([0, 1, 2, 7, 200 if items < 50 else 20]))
+    axis, count = int(rng.integers(len(shape) + 1)), int(rng.choice([0, 1, 2, 7, 300 if items < 50 else 20]))
     indices, shapes = {}, []
     for name in ("dst_index", "src_index"):
         length = count + int(rng.integers(0, 5))

@@ -1,6 +1,7 @@
 """Random views match NumPy, and no byte outside the destination changes."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from machine import FAKE, PLACES
 import offload
 
 SCALE = 1 if FAKE else 4
+# Forced, the driver takes some microseconds for each row of a reversed or permuted view.
+SHRINK = 100 if os.environ.get("OFFLOAD_NVPTX_ROUTE") == "driver" else 1
 GPU_DIRECTIONS = [("gpu", "host"), ("host", "gpu"), ("gpu", "pinned"), ("pinned", "gpu"), ("gpu", "gpu")]
 
 
@@ -25,12 +28,12 @@ def test_every_route(dst, src, route):
 
 @pytest.mark.parametrize(("dst", "src"), [*GPU_DIRECTIONS, ("host", "host")])
 def test_paths_of_large_blocks(dst, src, tiny_thresholds):
-    check_random_copies(3, dst, src, count=150 * SCALE, items=20_000)
+    check_random_copies(3, dst, src, count=150 * SCALE, items=20_000 // SHRINK)
 
 
 @pytest.mark.parametrize(("dst", "src"), [*GPU_DIRECTIONS, ("host", "host")])
 def test_large_blocks(dst, src):
-    check_random_copies(4, dst, src, count=6 * SCALE, items=400_000)
+    check_random_copies(4, dst, src, count=6 * SCALE, items=400_000 // SHRINK)
 
 
 @pytest.mark.parametrize("place", ["host", "gpu"])

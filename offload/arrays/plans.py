@@ -137,7 +137,7 @@ class _Prepared:
 
     def run(self) -> bool:
         """Copy, unless an array has moved."""
-        if [tensor.data_ptr() for tensor in self._tensors] != self._addresses:
+        if self._tensors and [tensor.data_ptr() for tensor in self._tensors] != self._addresses:
             return False
         for array, before in self._watched:
             now = describe(array)

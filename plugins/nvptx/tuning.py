@@ -16,7 +16,7 @@ class _Tuning(Struct):
     # Pinned memory with narrow rows: a kernel pays 1.5-2 ns a row, which enough threads beat.
     many_threads: int = 8
     narrow_rows: int = 8192
-    narrow_upload: int = 48
+    narrow_upload: int = 32
     narrow_download: int = 256
     narrow_download_alone: int = 8  # with fewer than `many_threads`
 
