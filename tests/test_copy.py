@@ -154,17 +154,23 @@ def test_buffers_subclasses_and_files(tmp_path):
     assert text == b"a.b.c."
 
 
-@pytest.mark.parametrize("width", [3, 5, 6, 7, 12, 15])
-def test_packing_odd_rows_stays_within_both_arrays(width):
-    """Each side ends at a page that cannot be touched."""
-    arrays = []
-    for nbytes in (50 * width, 49 * 16 + width):
-        pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), "u1")
-        guard = ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
-        arrays.append(pages[mmap.PAGESIZE - nbytes : mmap.PAGESIZE])
+@pytest.mark.parametrize("rows", [32, 33, 64, 65, 100])
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(
+    ("width", "pitch"),
+    [(3, 4), (5, 16), (7, 8), (12, 16), (15, 16), (1, 2), (1, 3), (1, 4), (1, -1), (2, 3), (2, 4), (2, -2)],
+)
+def test_wide_moves_stay_within_both_arrays(width, pitch, rows, at_end):
+    """One end of each side touches a page that cannot be read or written."""
+    arrays, size = [], mmap.PAGESIZE
+    for nbytes in (rows * width, (rows - 1) * abs(pitch) + width):
+        pages = np.frombuffer(mmap.mmap(-1, 3 * size), "u1")
+        for guard in (0, 2 * size):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + guard), size, 0) == 0
+        arrays.append(pages[2 * size - nbytes : 2 * size] if at_end else pages[size : size + nbytes])
     arrays[1][:] = np.arange(arrays[1].size) % 251
-    dst, src = arrays[0].reshape(50, width), as_strided(arrays[1], (50, width), (16, 1))
+    dst = arrays[0].reshape(rows, width)
+    src = as_strided(arrays[1], (rows, width), (abs(pitch), 1))[:: np.sign(pitch)]
     offload.copy(dst, src)
     assert np.array_equal(dst, src)
 

@@ -6,6 +6,7 @@ from ..native import (
     helper,
     inline,
     move_bytes,
+    pick_items,
     prefetch,
     prefetch_to_write,
     stream_line,
@@ -14,6 +15,7 @@ from ..native import (
 from .tuning import HOST_TUNING
 
 _LINE = 64
+_PICKED = 32
 _PATTERN_RUN = 16 << 10  # stays in the innermost cache
 
 
@@ -92,6 +94,37 @@ def _copy_sparse_rows(dst: int, src: int, plane: Plane) -> None:
 
 
 @helper
+def _can_pick(plane: Plane) -> bool:
+    """Small items into adjacent places, from an image's channel, every other sample or a reversed run."""
+    width, pitch = plane.width, plane.inner.src_stride
+    is_listed = pitch == -width or (width < pitch <= 4 and pitch % width == 0)
+    return width <= 2 and plane.inner.dst_stride == width and plane.inner.count > _PICKED and is_listed
+
+
+@helper
+def _pick_rows(dst: int, src: int, plane: Plane) -> None:
+    width, pitch, last = plane.width, plane.inner.src_stride, plane.inner.count - 1
+    for line in range(plane.outer.count):
+        line_dst, line_src = dst + line * plane.outer.dst_stride, src + line * plane.outer.src_stride
+        for first in range(0, last, _PICKED):
+            row = min(first, last - _PICKED)  # the last row goes alone, since nothing after it may be read
+            to, start = line_dst + row * width, line_src + row * pitch
+            if pitch == -1:
+                pick_items(to, start, 1, -1, _PICKED)
+            elif pitch == -2:
+                pick_items(to, start, 2, -1, _PICKED)
+            elif width == 2:
+                pick_items(to, start, 2, 2, _PICKED)
+            elif pitch == 2:
+                pick_items(to, start, 1, 2, _PICKED)
+            elif pitch == 3:
+                pick_items(to, start, 1, 3, _PICKED)
+            else:
+                pick_items(to, start, 1, 4, _PICKED)
+        move_bytes(line_dst + last * width, line_src + last * pitch, width)
+
+
+@helper
 def _ahead(pitch: int, width: int) -> int:
     """How far ahead to prefetch: along the row if it is long, else some rows on."""
     distance = HOST_TUNING.prefetch_bytes
@@ -164,6 +197,8 @@ def copy_plane(dst: int, src: int, plane: Plane) -> None:
     if inner.src_stride == 0 and inner.dst_stride == width and width < _LINE <= inner.count:
         for line in range(outer.count):
             repeat_row(dst + line * outer.dst_stride, src + line * outer.src_stride, width, inner.count)
+    elif _can_pick(plane):
+        _pick_rows(dst, src, plane)
     elif width > _LINE:
         _copy_long_rows(dst, src, plane)
     elif abs(inner.dst_stride) >= _LINE and inner.count > HOST_TUNING.sparse_rows:

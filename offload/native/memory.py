@@ -38,6 +38,21 @@ def stream_line(site: CallSite) -> None:
 
 
 @_operation
+def pick_items(site: CallSite) -> None:
+    """pick_items(dst, src, unit, step, count): lay side by side `count` items that are `step` items apart.
+
+    The last three are literals. It reads the gaps too, the one after the last item included.
+    """
+    builder, (dst, src, *_) = site.builder, site.words()
+    unit, step, count = (kind.literal_value for kind in site.types[-3:])
+    lowest, item = min(step * (count - 1), 0), ir.IntType(8 * unit)
+    span = pointer(builder, builder.add(src, I64(lowest * unit)), ir.VectorType(item, abs(step) * count))
+    items, lanes = builder.load(span, align=1), [number * step - lowest for number in range(count)]
+    picked = builder.shuffle_vector(items, items, ir.Constant(ir.VectorType(I32, count), lanes))
+    builder.store(picked, pointer(builder, dst, picked.type), align=1)
+
+
+@_operation
 def transpose_square(site: CallSite) -> None:
     """transpose_square(dst, dst_pitch, src, src_pitch, unit, side): transpose side x side items in registers.
 
