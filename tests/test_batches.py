@@ -1,5 +1,6 @@
 """`plan` and `copy_indexed`."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -99,6 +100,13 @@ def test_a_plans_numpy_arrays_cannot_move():
         dst.resize(10**6, refcheck=False)
     plan()
     assert dst.tolist() == [1] * 4
+
+
+def test_a_duplicate_of_a_plan_writes_to_its_own_arrays():
+    dst = np.zeros(4)
+    duplicate_dst, duplicate = copy.deepcopy((dst, offload.plan([(dst, np.ones(4))])))
+    duplicate()
+    assert (dst.sum(), duplicate_dst.sum()) == (0, 4)
 
 
 def test_an_empty_plan_runs():

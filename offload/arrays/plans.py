@@ -161,6 +161,10 @@ class Plan:
     def __len__(self) -> int:
         return len(self._pairs)
 
+    def __reduce__(self) -> tuple[type["Plan"], tuple[list[tuple[Any, Any]]]]:
+        """A duplicate is prepared anew, or it would write to the addresses of this one's arrays."""
+        return Plan, (self._pairs,)
+
     def __call__(self) -> None:
         """Returns when every destination is complete."""
         if not self._prepared.run():
