@@ -68,6 +68,7 @@ def copy_bytes(operation: str, dst: Described, src: Described) -> None:
 
 def _copy_checked(operation: str, dst: Described, src: Described) -> None:
     dtype = dst.dtype
+    # `byte_pairs` would give the same answer, but add a third to the time of a small fill.
     if dtype is src.dtype and not dtype.hasobject and dtype.names is None:
         copy_bytes(operation, dst, src)
     elif len(pairs := byte_pairs(operation, dst, src)) == 1:

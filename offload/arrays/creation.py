@@ -90,7 +90,8 @@ def _dense_like(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int)
 def _duplicate(operation: str, array: Described, target: Target) -> Any:
     refuse_objects(operation, array.dtype)
     duplicate = _new(operation, target, _dense_like(array.shape, array.strides, array.itemsize), array.dtype)
-    if target.number == HOST and isinstance(array, Operand) and duplicate.nbytes >= _FRESH_BYTES:
+    is_download = target.number == HOST and isinstance(array, Operand) and array.device != HOST
+    if is_download and duplicate.nbytes >= _FRESH_BYTES:
         # Staging's threads would queue up to fault in the same few huge pages, chunk after chunk.
         first_bytes = duplicate.reshape(-1, order="A").view(np.uint8)[::_PAGE_BYTES]
         copy_bytes(operation, first_bytes, np.zeros((), np.uint8))

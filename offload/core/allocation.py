@@ -24,7 +24,7 @@ class Allocation:
         if not (
             target.plugin.has_own_check or ledger.update(target.space, address, self._nbytes, target.number)
         ):
-            target.plugin.free(target.ordinal, address)
+            self._free(address)
             raise OutOfMemoryError("cannot allocate host memory to track an allocation")
         self.address = address
 
@@ -46,11 +46,15 @@ class Allocation:
             spares.trim(0)
         return allocate[self._kind](self._target.ordinal, self._nbytes)
 
+    def _free(self, address: int) -> None:
+        plugin = self._target.plugin
+        (plugin.free_pinned if self._kind == "pinned" else plugin.free)(self._target.ordinal, address)
+
     def release(self) -> None:
         target, address, self.address = self._target, self.address, 0
         if not target.plugin.has_own_check:
             ledger.update(target.space, address, 0, target.number)
-        (target.plugin.free_pinned if self._kind == "pinned" else target.plugin.free)(target.ordinal, address)
+        self._free(address)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """The default argument outlives this module's names; at exit, the system frees everything."""

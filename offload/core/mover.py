@@ -17,10 +17,6 @@ from .transfer import (
 )
 from .tuning import HOST_TUNING
 
-_FEW_ROWS = 8  # a loop over fewer spends its time starting and ending
-_SHORT_ROW = 32
-_SMALLEST_TILE = 256
-
 
 @helper
 def _arrange(box: Transfer) -> bool:
@@ -28,15 +24,15 @@ def _arrange(box: Transfer) -> bool:
     cross = cross_axis(box, box.src)
     if cross:
         swap_axes(box, 2, cross)
-    longest = 1
-    if box.rank > 2 and box.extent[1] < _FEW_ROWS and box.extent[0] <= _SHORT_ROW:
+    longest, few = 1, HOST_TUNING.few_rows
+    if box.rank > 2 and box.extent[1] < few and box.extent[0] <= HOST_TUNING.short_width:
         for axis in range(2, regular_rank(box)):
-            if box.extent[axis] >= 2 * box.extent[longest] and box.extent[longest] < _FEW_ROWS:
+            if box.extent[axis] >= 2 * box.extent[longest] and box.extent[longest] < few:
                 longest = axis
     if longest > 1:
         swap_axes(box, 2, longest)
         swap_axes(box, 1, 2)
-    return (cross != 0 or longest > 1) and box.extent[1] * box.extent[2] >= _SMALLEST_TILE
+    return (cross != 0 or longest > 1) and box.extent[1] * box.extent[2] >= HOST_TUNING.smallest_tile
 
 
 @helper

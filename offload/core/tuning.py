@@ -20,7 +20,10 @@ class _HostTuning(Struct):
     prefetch_bytes: int = 2048
     prefetch_rows: int = 16
     sparse_rows: int = 64  # a loop over fewer rows ends before prefetching pays
+    few_rows: int = 8  # a loop over fewer spends its time starting and ending, so a longer axis goes first
+    short_width: int = 32  # for rows up to this width
     tile_side: int = 64  # items
+    smallest_tile: int = 256  # items; a smaller plane is copied whole
 
 
 HOST_TUNING = static(_HostTuning)
