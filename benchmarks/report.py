@@ -15,6 +15,14 @@ _MEAN_TARGETS = {
 }
 
 
+def print_target(label, figure, least=None, most=None):
+    if least is most is None:
+        print(f"       {label}: {figure:.2f}")
+    else:
+        is_met = figure <= most if least is None else figure >= least
+        print(f"{'met   ' if is_met else 'MISSED'} {label}: {figure:.2f} (target {least or most:.2g})")
+
+
 class Results:
     def __init__(self, jobs, directions, times):
         """`times[contender][job name][direction]` is in microseconds."""
@@ -120,6 +128,4 @@ class Results:
         print()
         for label, figure, least in self._targets():
             if figure:
-                print(
-                    f"{'met   ' if figure >= least else 'MISSED'} {label}: {figure:.2f} (target {least:.2g})"
-                )
+                print_target(label, figure, least=least)

@@ -8,6 +8,7 @@ from .arrays.indexed import copy_indexed
 from .arrays.plans import Plan, plan
 from .core.errors import OffloadError, OutOfMemoryError, last_error
 from .core.registry import Device, devices
+from .openmp.dependences import depobj
 from .openmp.routines import (
     omp_get_default_device,
     omp_get_initial_device,
@@ -22,16 +23,27 @@ from .openmp.routines import (
     omp_target_memcpy_rect,
     omp_target_memset,
 )
+from .openmp.tasks import (
+    omp_target_memcpy_async,
+    omp_target_memcpy_rect_async,
+    omp_target_memset_async,
+    taskwait,
+)
+from .queues.lanes import Event
+from .queues.queue import Queue
 
 __all__ = [
     "Device",
     "DeviceArray",
+    "Event",
     "Explanation",
     "OffloadError",
     "OutOfMemoryError",
     "Plan",
+    "Queue",
     "copy",
     "copy_indexed",
+    "depobj",
     "devices",
     "empty",
     "explain",
@@ -48,10 +60,14 @@ __all__ = [
     "omp_target_free",
     "omp_target_is_accessible",
     "omp_target_memcpy",
+    "omp_target_memcpy_async",
     "omp_target_memcpy_rect",
+    "omp_target_memcpy_rect_async",
     "omp_target_memset",
+    "omp_target_memset_async",
     "plan",
     "plugin",
+    "taskwait",
     "to_device",
     "to_host",
 ]

@@ -10,6 +10,7 @@ import itertools
 import os
 
 import offload
+from offload.core.slots import open_slot
 from offload_plugins.nvptx import NvptxPlugin, driver
 from offload_plugins.nvptx.gpus import GPUS as GPU_STATE
 from offload_plugins.nvptx.gpus import current
@@ -88,7 +89,7 @@ DEVICES = {name: place["device"] for name, place in PLACES.items() if "kind" not
 
 def cuda(symbol, *arguments):
     """Call the driver, real or fake, as another library would: in the first GPU's primary context."""
-    offload.empty(1, "u1", device=GPU)
+    open_slot(GPU)
     with current(GPU_STATE.by_ordinal[0].primary_context):
         return raw_cuda(symbol, *arguments)
 

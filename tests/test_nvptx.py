@@ -195,12 +195,17 @@ def test_the_custom_context(run_python):
         machine.cuda("cuMemsetD8Async", theirs.value, 3, 1 << 20, 0)
         gpu = machine.GPU_STATE.by_ordinal[0]
         columns = offload.from_pointer(theirs.value, (1024, 1024), "u1")[:, 5:9]
-        print(gpu.context != gpu.primary_context, offload.to_host(columns).sum())
+        assert offload.to_host(columns).sum() == 3 * 4096
+        result = offload.empty(columns.shape, "u1", kind="pinned")
+        with offload.Queue() as queue:
+            machine.cuda("cuMemsetD8Async", theirs.value, 5, 1 << 20, 0)
+            queue.copy(result, columns)
+        print(gpu.context != gpu.primary_context, result.sum())
     """
-    assert run_python(script, OFFLOAD_CUDA_CONTEXT="custom") == f"True {3 * 4096}"
+    assert run_python(script, OFFLOAD_CUDA_CONTEXT="custom") == f"True {5 * 4096}"
 
 
-@pytest.mark.parametrize("symbol", ["cuModuleLoadData", "cuMemHostAlloc", "cuStreamCreate"])
+@pytest.mark.parametrize("symbol", ["cuModuleLoadData", "cuMemHostAlloc", "cuStreamCreateWithPriority"])
 def test_slower_routes_serve_without_kernels_or_staging(run_python, symbol):
     script = f"""
         import machine, numpy as np, offload

@@ -126,3 +126,71 @@ def test_info_says_why_devices_are_missing(run_python):
 
 def test_demo(run_python):
     assert "Checked: the block matches" in run_python(None, "-m", "offload", "demo")
+
+
+@pytest.mark.parametrize("when", ["queue_work()", "atexit.register(queue_work)"])
+def test_exit_waits_for_queues_and_tasks_and_warns_of_failures(run_python, tmp_path, when):
+    script = f"""
+        import atexit, sys, time, machine, numpy as np, offload
+        sys.stderr = sys.stdout
+        results = np.memmap({str(tmp_path / "results")!r}, "u1", "w+", shape=3)
+        ones = offload.to_device(np.ones(1, "u1"), device=machine.OPAQUE_DEVICES[0])
+        plugin, copy = machine.OPAQUE_PLUGIN, machine.OPAQUE_PLUGIN.copy
+        plugin.copy = lambda to, *rest: time.sleep(0.2) or (copy(to, *rest) if to < 0 else 1 / 0)
+        queue = offload.Queue(-1)
+
+        def queue_work():
+            queue.copy(results[:1], ones)
+            offload.omp_target_memcpy_async(results, ones, 1, 1, 0, -1, ones.device)
+            queue.fill(ones, 0)
+
+        {when}
+    """
+    assert "nobody waited for queued work that failed: fill: the opaque plugin" in run_python(script)
+    assert (tmp_path / "results").read_bytes() == b"\1\1\0"
+
+
+def test_a_forked_child_starts_its_queues_afresh(run_python):
+    script = """
+        import os, gates, machine, numpy as np, offload
+        slow, result = offload.empty(1, "u1", device=machine.OPAQUE_DEVICES[0]), np.zeros(2, "u1")
+        queue, on_gpu = offload.Queue(-1), offload.Queue(machine.GPU)
+        with gates.stalled_plugin():
+            event = queue.fill(slow, 1)
+            offload.omp_target_memset_async(slow, 1, 1, slow.device)
+            if os.fork() == 0:
+                queue.fill(result[:1], 5).wait()
+                offload.omp_target_memset_async(result[1:], 6, 1, -1)
+                offload.taskwait()
+                print(result.tolist() == [5, 6])
+                for attempt, word in ((event.wait, "parent"), (on_gpu.barrier, "spawn")):
+                    try:
+                        attempt()
+                    except offload.OffloadError as error:
+                        print(word in str(error), flush=True)
+                os._exit(0)
+            os.wait()
+        event.wait()
+        offload.taskwait()
+        print(offload.to_host(slow)[0] == 1)
+    """
+    assert run_python(script).split() == ["True"] * 4
+
+
+def test_waiting_can_be_interrupted_and_idle_queues_keep_no_threads(run_python):
+    script = """
+        import _thread, os, threading, time, gates, machine, offload
+        slow = offload.empty(1, "u1", device=machine.OPAQUE_DEVICES[0])
+        threads, queue = len(os.listdir("/proc/self/task")), offload.Queue(-1)
+        with gates.stalled_plugin():
+            queue.fill(slow, 1)
+            try:
+                threading.Timer(0.1, _thread.interrupt_main).start()
+                queue.wait()
+            except KeyboardInterrupt:
+                print("interrupted")
+        queue.wait()
+        time.sleep(1.5)
+        print(offload.to_host(slow), len(os.listdir("/proc/self/task")) - threads)
+    """
+    assert run_python(script) == "interrupted\n[1] 0"

@@ -4,17 +4,19 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..core.contract import DECLINED, DONE, FAILED
-from ..core.dispatch import execute, wait_for_stream
 from ..core.errors import last_exception
 from ..core.overlap import may_overlap
+from ..core.tasks import execute_or_add
 from ..core.transfer import HOST, Transfer, byte_count
 from ..native import builtin, compiled, helper, local
-from ..native.cpython import PyEval_RestoreThread, PyEval_SaveThread, PyLong_FromLongLong
-from .dtypes import PLAIN_VALUES, as_items
+from ..native.cpython import PyEval_RestoreThread, PyEval_SaveThread, PyLong_AsLongLong, PyLong_FromLongLong
+from .dtypes import PLAIN_VALUES, ItemType, as_items
 from .operand import Described, Operand
 from .pairs import byte_pairs, checked_transfer
-from .plans import Plan
+from .plans import Plan, run_plan
 from .readers import NotAnArrayError, describe
 from .views import View, described_already, is_empty, pair_views, plain_dtype, read_view
 
@@ -22,33 +24,30 @@ _BRIEF_BYTES = 128 << 10  # taking the GIL back from a busy thread would cost fa
 
 
 @helper
-def execute_after_streams(transfer: Transfer, dst: View, src: View) -> bool:
-    """Called with the GIL, which it lets go of meanwhile."""
+def carry_out(transfer: Transfer, dst: View, src: View, task: int) -> bool:
+    """Copy, or add to the Task at a nonzero address. Called with the GIL, which a long copy lets go of."""
     if is_empty(transfer):
         return True
-    if dst.device == HOST and src.device == HOST and byte_count(transfer) <= _BRIEF_BYTES:
-        return execute(transfer)
+    if task or (dst.device == HOST and src.device == HOST and byte_count(transfer) <= _BRIEF_BYTES):
+        return execute_or_add(task, transfer, dst.stream, src.stream)
     thread = PyEval_SaveThread()
-    copied = (
-        wait_for_stream(dst.device, dst.stream)
-        and wait_for_stream(src.device, src.stream)
-        and execute(transfer)
-    )
+    copied = execute_or_add(0, transfer, dst.stream, src.stream)
     PyEval_RestoreThread(thread)
     return copied
 
 
 @compiled
-def _copy_described(dst: int, src: int) -> bool:
+def _copy_described(dst: int, src: int, task_object: int) -> bool:
     transfer, dst_view, src_view = local(Transfer), local(View), local(View)
     read_view(dst_view, dst)
     read_view(src_view, src)
-    return pair_views(transfer, dst_view, src_view) and execute_after_streams(transfer, dst_view, src_view)
+    task = PyLong_AsLongLong(task_object)
+    return pair_views(transfer, dst_view, src_view) and carry_out(transfer, dst_view, src_view, task)
 
 
 @compiled
 def _bytes_entry(_: int, arguments: list[int], count: int) -> int:
-    return PyLong_FromLongLong(_copy_described(arguments[0], arguments[1]))
+    return PyLong_FromLongLong(_copy_described(arguments[0], arguments[1], arguments[2]))
 
 
 @compiled
@@ -56,25 +55,36 @@ def _quick_entry(_: int, arguments: list[int], count: int) -> int:
     """Copy between NumPy's arrays and ours of one plain dtype, with no Python. It declines the rest."""
     dst, src = described_already(arguments[0]), described_already(arguments[1])
     if dst and src and plain_dtype(dst) == plain_dtype(src) != 0:
-        return PyLong_FromLongLong(DONE if _copy_described(dst, src) else FAILED)
+        return PyLong_FromLongLong(DONE if _copy_described(dst, src, arguments[2]) else FAILED)
     return PyLong_FromLongLong(DECLINED)
 
 
-def copy_bytes(operation: str, dst: Described, src: Described) -> None:
+def copy_bytes(operation: str, dst: Described, src: Described, task: int = 0) -> None:
     """Copy whole items, whatever their types."""
-    if not builtin(_bytes_entry)(dst, src):
+    if not builtin(_bytes_entry)(dst, src, task):
         raise last_exception(operation)
 
 
-def _copy_checked(operation: str, dst: Described, src: Described) -> None:
+def _copy_checked(operation: str, dst: Described, src: Described, task: int = 0) -> None:
     dtype = dst.dtype
     # `byte_pairs` would give the same answer, but add a third to the time of a small fill.
     if dtype is src.dtype and not dtype.hasobject and dtype.names is None:
-        copy_bytes(operation, dst, src)
+        copy_bytes(operation, dst, src, task)
     elif len(pairs := byte_pairs(operation, dst, src)) == 1:
-        copy_bytes(operation, *pairs[0])
+        copy_bytes(operation, *pairs[0], task)
     else:
-        Plan([(dst, src)], operation=operation)()
+        run_plan(Plan([(dst, src)], operation=operation), task)
+
+
+def add_copy(task: int, dst: Any, src: Any) -> object:
+    """Leave `copy` to a Task. Returns what has to stay alive until that has finished."""
+    outcome = builtin(_quick_entry)(dst, src, task)
+    if outcome == DECLINED:
+        dst, src = describe(dst), describe(src)
+        _copy_checked("copy", dst, src, task)
+    elif outcome == FAILED:
+        raise last_exception("copy")
+    return dst, src
 
 
 def copy(dst: Any, src: Any) -> None:
@@ -87,7 +97,7 @@ def copy(dst: Any, src: Any) -> None:
     Raises TypeError or ValueError, having written nothing, for bad arguments, and OffloadError if a
     device fails.
     """
-    outcome = builtin(_quick_entry)(dst, src)
+    outcome = builtin(_quick_entry)(dst, src, 0)
     if outcome == DECLINED:
         _copy_checked("copy", describe(dst), describe(src))
     elif outcome == FAILED:
@@ -100,17 +110,25 @@ def fill(dst: Any, value: Any) -> None:
     A value that the dtype cannot hold, such as 1.5 or 300 for uint8, is an error. Floats are rounded.
     """
     dst = describe(dst)
-    items = _foreign_array(value) or describe(as_items(value, dst.dtype))
-    _copy_checked("fill", dst, items)
+    _copy_checked("fill", dst, _fill_source(value, dst.dtype))
 
 
-def _foreign_array(value: Any) -> Operand | None:
-    """A device's or another library's array, which is copied and never converted."""
+def add_fill(task: int, dst: Any, value: Any) -> object:
+    """As `add_copy`. The caller may change a value on the host as soon as this returns."""
+    dst = describe(dst)
+    items = _fill_source(value, dst.dtype)
+    items = items.copy() if isinstance(items, np.ndarray) else items
+    _copy_checked("fill", dst, items, task)
+    return dst, items
+
+
+def _fill_source(value: Any, dtype: ItemType) -> Described:
+    """A device's or another library's array is copied as it is, and never converted."""
     if not isinstance(value, PLAIN_VALUES):
         with contextlib.suppress(NotAnArrayError):
-            array = describe(value)
-            return array if isinstance(array, Operand) else None
-    return None
+            if isinstance(array := describe(value), Operand):
+                return array
+    return describe(as_items(value, dtype))
 
 
 @dataclass(frozen=True)

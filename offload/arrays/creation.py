@@ -16,7 +16,7 @@ from ..core.transfer import HOST
 from .copying import copy_bytes
 from .device_array import DeviceArray, allocate_operand
 from .dtypes import ForeignType, ItemType, refuse_objects
-from .operand import Described, Layout, Operand, as_ndarray, checked_layout, is_dense
+from .operand import Described, Layout, Operand, as_ndarray, byte_span, checked_layout, is_dense
 from .pairs import checked_transfer
 from .readers import describe
 
@@ -142,13 +142,10 @@ def from_pointer(
 
 def _require_ownership(operand: Operand) -> None:
     """Check a copy of its whole span onto itself, since the view may overlap itself."""
-    if 0 in operand.shape or operand.itemsize == 0:
+    addresses = byte_span(operand)
+    if not addresses or operand.itemsize == 0:
         return
-    reaches = [(length - 1) * stride for length, stride in zip(operand.shape, operand.strides, strict=True)]
-    first = operand.address + sum(reach for reach in reaches if reach < 0)
-    span = operand._replace(
-        address=first, shape=(), strides=(), itemsize=operand.itemsize + sum(map(abs, reaches))
-    )
+    span = operand._replace(address=addresses.start, shape=(), strides=(), itemsize=len(addresses))
     transfer = checked_transfer("from_pointer", span, span)
     transfer.dst.is_raw = True
     if not check(transfer):

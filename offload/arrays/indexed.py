@@ -10,7 +10,7 @@ from ..core.errors import fail, last_exception
 from ..core.transfer import Side, Transfer, add_axis
 from ..native import Text, at, builtin, compiled, helper, libc, local, words
 from ..native.cpython import PyArrayObject, PyBool_FromLong, PyLong_AsLongLong
-from .copying import execute_after_streams
+from .copying import carry_out
 from .pairs import byte_pairs
 from .readers import describe
 from .views import View, pair_views, read_view
@@ -49,7 +49,7 @@ def _has_no_repeat(positions: list[int], count: int, length: int) -> bool:
 
 @compiled
 def _entry(_: int, arguments: list[int], argument_count: int) -> int:
-    """The arguments are dst, src, dst_index, src_index, axis and the number of pages."""
+    """The arguments are dst, src, dst_index, src_index, axis, the number of pages and a Task or 0."""
     transfer, dst, src = local(Transfer), local(View), local(View)
     read_view(dst, arguments[0])
     read_view(src, arguments[1])
@@ -68,7 +68,7 @@ def _entry(_: int, arguments: list[int], argument_count: int) -> int:
     )
     if is_valid:
         add_axis(transfer, pages, dst.strides[axis], src.strides[axis] if src_length > 1 else 0)
-    return PyBool_FromLong(is_valid and execute_after_streams(transfer, dst, src))
+    return PyBool_FromLong(is_valid and carry_out(transfer, dst, src, PyLong_AsLongLong(arguments[6])))
 
 
 def _positions(name: str, index: Any) -> np.ndarray[Any, Any]:
@@ -92,6 +92,11 @@ def copy_indexed(dst: Any, src: Any, *, dst_index: Any = None, src_index: Any = 
     An index is a sequence of integers on the host, and None takes the whole axis. A position out of
     range, or repeated in `dst_index`, is a ValueError. All else is as in `copy`.
     """
+    copy_pages(0, dst, src, dst_index, src_index, axis)
+
+
+def copy_pages(task: int, dst: Any, src: Any, dst_index: Any, src_index: Any, axis: int) -> object:
+    """`copy_indexed` now, or by the Task at a nonzero address. Returns what has to stay alive for that."""
     dst, src = describe(dst), describe(src)
     if len(dst.shape) != len(src.shape):
         raise ValueError(
@@ -107,5 +112,6 @@ def copy_indexed(dst: Any, src: Any, *, dst_index: Any = None, src_index: Any = 
     if src_index is not None and src_pages < pages:
         src_positions = src_positions.repeat(pages)
     for run in byte_pairs("copy_indexed", dst, src):
-        if not builtin(_entry)(*run, dst_positions, src_positions, axis, pages):
+        if not builtin(_entry)(*run, dst_positions, src_positions, axis, pages, task):
             raise last_exception("copy_indexed")
+    return dst, src, dst_positions, src_positions

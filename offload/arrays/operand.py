@@ -59,6 +59,15 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, or
     return 0 in shape or all(length == 1 or stride == dense for length, stride, dense in axes)
 
 
+def byte_span(operand: Operand) -> range:
+    """The addresses from an array's lowest byte to its highest."""
+    if 0 in operand.shape:
+        return range(operand.address, operand.address)
+    reaches = [(length - 1) * stride for length, stride in zip(operand.shape, operand.strides, strict=True)]
+    first = operand.address + sum([reach for reach in reaches if reach < 0])
+    return range(first, first + operand.itemsize + sum(map(abs, reaches)))
+
+
 def checked_layout(
     shape: int | Iterable[int], strides: Iterable[int] | None, itemsize: int, order: str = "C"
 ) -> Layout:

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.checks import check
-from ..core.dispatch import execute, wait_for_stream
+from ..core.dispatch import execute_all, wait_for_stream
 from ..core.errors import last_exception
 from ..core.overlap import may_disagree, may_overlap
-from ..core.routing import route
+from ..core.tasks import Task, add_stream, add_transfer
 from ..core.transfer import Span, Transfer, find_span
 from ..native import Struct, at, compiled, helper, local, words
 from .operand import Operand
@@ -61,17 +60,17 @@ def _find_conflict(conflict: _Conflict, transfers: Transfer, spans: Span, order:
 
 
 @compiled
-def _run(address: int, batched: int, count: int) -> bool:
-    """The first `batched` Transfers go together. The others each overlap their own source."""
+def _follow(task: int, device: int, stream: int) -> bool:
+    return add_stream(at(Task, task), device, stream) if task else wait_for_stream(device, stream)
+
+
+@compiled
+def _run(task: int, address: int, batched: int, count: int) -> bool:
     transfers = at(Transfer, address)
-    # Memory that was given as an address can have been freed or unpinned since the last run.
+    if not task:
+        return execute_all(transfers, batched, count)
     for number in range(count):
-        if not check(transfers[number]):
-            return False
-    if not route(transfers, batched):
-        return False
-    for number in range(batched, count):
-        if not execute(transfers[number]):
+        if not add_transfer(at(Task, task), transfers[number]):
             return False
     return True
 
@@ -135,7 +134,7 @@ class _Prepared:
                 watched[key] = array, operand
         self._watched = list(watched.values())
 
-    def run(self) -> bool:
+    def run(self, task: int) -> bool:
         """Copy, unless an array has moved."""
         if self._tensors and [tensor.data_ptr() for tensor in self._tensors] != self._addresses:
             return False
@@ -143,9 +142,9 @@ class _Prepared:
             now = describe(array)
             if not isinstance(now, Operand) or now[:3] != before[:3]:
                 return False
-            if now.stream and not wait_for_stream(now.device, now.stream):
+            if now.stream and not _follow(task, now.device, now.stream):
                 raise last_exception(self._operation)
-        if not _run(*self._arguments):
+        if not _run(task, *self._arguments):
             raise last_exception(self._operation)
         return True
 
@@ -167,12 +166,17 @@ class Plan:
 
     def __call__(self) -> None:
         """Returns when every destination is complete."""
-        if not self._prepared.run():
-            self._prepared = _Prepared(self._operation, self._pairs)
-            if not self._prepared.run():
-                raise ValueError(
-                    f"{self._operation}: an array has new storage each time it is read; use `copy`"
-                )
+        run_plan(self, 0)
+
+
+def run_plan(plan: Plan, task: int) -> object:
+    """Copy now, or by the Task at a nonzero address. Returns what has to stay alive for that."""
+    prepared = plan._prepared
+    if not prepared.run(task):
+        prepared = plan._prepared = _Prepared(plan._operation, plan._pairs)
+        if not prepared.run(task):
+            raise ValueError(f"{plan._operation}: an array has new storage each time it is read; use `copy`")
+    return prepared
 
 
 def plan(pairs: Iterable[tuple[Any, Any]]) -> Plan:

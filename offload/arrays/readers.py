@@ -1,6 +1,7 @@
 """Finding where an array lives, and how it is laid out, in the quickest way that its library allows."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from ..core import registry
 from ..core.transfer import HOST, MAX_RANK
 from . import dlpack
-from .dtypes import ItemType, named_type
+from .dtypes import ItemType, named_type, refuse_objects
 from .operand import Described, Operand, OwnArray, checked_layout
 
 _operand_of = functools.partial(tuple.__new__, Operand)  # twice as quick as calling the class
@@ -20,6 +21,22 @@ def describe(array: Any) -> Described:
     kind: type = type(array)
     described: Described = array if kind is np.ndarray else reader_for(kind)(array)
     return described
+
+
+def as_pointer(given: Any) -> Any:
+    """A described array, or an address as a signed word: a virtual origin may have wrapped around zero."""
+    if type(given) is int and 0 <= given < 2**63:
+        return given
+    if given is None:
+        return 0
+    if not isinstance(given, (int, np.integer)):
+        array = describe(given)
+        refuse_objects("the array", array.dtype)
+        return array
+    address = operator.index(given)
+    if not -(2**63) <= address < 2**64:
+        raise ValueError(f"{address:#x} is not an address")
+    return address - 2**64 if address >= 2**63 else address
 
 
 def _is_a(kind: type, module: str, name: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.errors import fail
 from ..core.overlap import may_write_twice
-from ..core.transfer import HOST, MAX_RANK, Transfer, add_axis, normalise, place, set_row
+from ..core.transfer import HOST, MAX_RANK, Transfer, add_axis, begin, normalise, place
 from ..native import Struct, at, compiled, helper, static, words
 from ..native.cpython import (
     NPY_ARRAY_WRITEABLE,
@@ -113,7 +113,7 @@ def pair_views(transfer: Transfer, dst: View, src: View) -> bool:
         return fail(EINVAL, "dst is read-only")
     place(transfer.dst, dst.device, dst.address)
     place(transfer.src, src.device, src.address)
-    set_row(transfer, dst.itemsize)
+    begin(transfer, dst.itemsize)
     for from_end in range(1, max(dst.rank, src.rank) + 1):
         length = dst.shape[dst.rank - from_end] if from_end <= dst.rank else 1
         src_length = src.shape[src.rank - from_end] if from_end <= src.rank else 1

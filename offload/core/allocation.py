@@ -10,6 +10,9 @@ from .registry import Target
 from .slots import open_slot
 from .transfer import HOST
 
+# Each waits for those who hold on to arrays that the program has dropped.
+reclaimers: list[Callable[[], None]] = []
+
 
 class Allocation:
     """Freed by `release`, or with its last reference. `kind` is "device", "managed" or "pinned"."""
@@ -43,6 +46,8 @@ class Allocation:
         try:
             return allocate[self._kind](self._target.ordinal, self._nbytes)
         except MemoryError:
+            for reclaim in reclaimers:
+                reclaim()
             spares.trim(0)
         return allocate[self._kind](self._target.ordinal, self._nbytes)
 

@@ -11,10 +11,24 @@ FAILED = 0
 DONE = 1
 DECLINED = 2
 
-ELSEWHERE = -2  # the ordinal, during a check, of a side that is another plugin's business
+ELSEWHERE = -2  # in place of an ordinal: the memory is none of this plugin's business
 
 DLPACK_CPU = 1
 DLPACK_CUDA = 2
+
+
+class StreamOperations(Struct):
+    """All or none, for a plugin whose devices run work in streams. Stream 0 is a device's default one.
+
+    A mark is a handle for the work that a stream had at one moment.
+    """
+
+    wait: int  # (ordinal, stream): return when the stream has finished its work
+    enqueue: int  # (transfers, count, stream, insists): start copies there, or decline if that needs a wait
+    mark: int  # (result, ordinal, stream, unless_idle): make a mark, or decline for an idle stream
+    follow: int  # (mark, ordinal, stream): make the stream wait for a mark
+    reach: int  # (mark, ordinal, may_wait): done once the mark's work is, and declined before
+    unmark: int  # (mark, ordinal), under the rules of `Plugin.free`
 
 
 class Operations(Struct):
@@ -29,7 +43,8 @@ class Operations(Struct):
     copy_strided: int  # (transfer) of any shape
     copy_batch: int  # (transfers, count) between the same two devices
     fill: int  # (transfer) for which `repeats_pattern` holds
-    wait: int  # (ordinal, stream): return when a caller's stream has finished its work
+    locate: int  # (address): its device's ordinal, HOST for pinned memory, or ELSEWHERE
+    streams: StreamOperations
 
 
 class Plugin(abc.ABC):
@@ -84,6 +99,18 @@ class Plugin(abc.ABC):
 
     def free_pinned(self, ordinal: int, address: int) -> None:
         raise TypeError(f"the {self.name} plugin has no pinned memory")
+
+    def create_stream(self, ordinal: int) -> int:
+        """With `StreamOperations`: a new stream's handle, which `destroy_stream` gives back."""
+        raise TypeError(f"the {self.name} plugin has no streams")
+
+    def destroy_stream(self, ordinal: int, stream: int) -> None:
+        """Under `free`'s rules."""
+        raise TypeError(f"the {self.name} plugin has no streams")
+
+    def stream_owner(self, stream: int) -> int | None:
+        """The ordinal that a caller's stream belongs to; None for a handle that every device has."""
+        raise TypeError(f"the {self.name} plugin has no streams")
 
 
 @helper

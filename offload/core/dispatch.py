@@ -36,7 +36,8 @@ def wait_for_stream(device: int, stream: int) -> bool:
     if not open_device(device):
         return False
     slot = slot_of(device)
-    return slot.operations.wait == 0 or call(slot.operations.wait, slot.ordinal, stream) == DONE
+    wait = slot.operations.streams.wait
+    return wait == 0 or call(wait, slot.ordinal, stream) == DONE
 
 
 @helper
@@ -112,3 +113,23 @@ def execute(transfer: Transfer) -> bool:
         outcome = call(fill, transfer) if fill else DECLINED
         return _fill_with_runs(transfer) if outcome == DECLINED else outcome == DONE
     return route(transfer, 1)
+
+
+@compiled
+def check_all(transfers: Transfer, count: int) -> bool:
+    """Memory that was given as an address can have been freed or unpinned since the last check."""
+    for number in range(count):
+        if not check(transfers[number]):
+            return False
+    return True
+
+
+@compiled
+def execute_all(transfers: Transfer, batched: int, count: int) -> bool:
+    """Copy independent Transfers. The first `batched` go together; the rest may overlap their source."""
+    if not (check_all(transfers, count) and route(transfers, batched)):
+        return False
+    for number in range(batched, count):
+        if not execute(transfers[number]):
+            return False
+    return True

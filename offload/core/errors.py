@@ -37,13 +37,13 @@ _EXCEPTIONS: dict[int, type[BaseException]] = {
 }
 _CODES = [(kind, code) for code, kind in _EXCEPTIONS.items()] + [(MemoryError, ENOMEM), (TypeError, EINVAL)]
 _TEXT_BYTES = 512
-_Buffer = Annotated[list[int], _TEXT_BYTES // 8]
+Message = Annotated[list[int], _TEXT_BYTES // 8]
 
 
 class _Failure(Struct):
     code: int  # 0 once it has been reported
-    reason: _Buffer
-    report: _Buffer  # the operation's name and the reason
+    reason: Message
+    report: Message  # the operation's name and the reason
 
 
 class _FailureKey(Word):
@@ -72,14 +72,20 @@ def fail(code: int, template: Text, a: Text = 0, b: Text = 0, c: Text = 0, d: Te
 
 
 @compiled
-def report(operation: Text) -> int:
-    """Make the recorded failure this thread's `last_error`, and return its errno."""
+def report_into(message: list[int], operation: Text) -> int:
+    """Write the recorded failure into a Message, and return its errno."""
     failure = _this_thread()
     if failure.code == 0:  # a callback was interrupted before it could record anything
         fail(EINTR, "interrupted")
-    libc.snprintf(failure.report, _TEXT_BYTES, "%s: %s", operation, failure.reason)
+    libc.snprintf(message, _TEXT_BYTES, "%s: %s", operation, failure.reason)
     code, failure.code = failure.code, 0
     return code
+
+
+@compiled
+def report(operation: Text) -> int:
+    """Make the recorded failure this thread's `last_error`, and return its errno."""
+    return report_into(_this_thread().report, operation)
 
 
 def report_as(operation: str) -> int:
@@ -87,9 +93,13 @@ def report_as(operation: str) -> int:
     return report(ctypes.addressof(name))
 
 
+def read_message(message: list[int]) -> str:
+    return ctypes.string_at(address_of(message)).decode(errors="replace")
+
+
 def last_error() -> str | None:
     """Why this thread's latest failing call failed, or None if none has. Like errno, success keeps it."""
-    return ctypes.string_at(address_of(_this_thread().report)).decode(errors="replace") or None
+    return read_message(_this_thread().report) or None
 
 
 def exception_for(code: int) -> BaseException:

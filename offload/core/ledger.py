@@ -63,6 +63,26 @@ def update(space: int, start: int, nbytes: int, device: int) -> bool:
     return True
 
 
+@helper
+def _look_up(found: _Entry, space: int, address: int) -> None:
+    """Set the device and end of the allocation that holds the address; else HOST and 0."""
+    found.device, found.end = HOST, 0
+    libc.pthread_mutex_lock(_LEDGER.mutex)
+    position = _entries_up_to(space, address)
+    if position > 0:
+        entry = at(_Entry, _LEDGER.entries)[position - 1]
+        if entry.space == space and address < entry.end:
+            found.device, found.end = entry.device, entry.end
+    libc.pthread_mutex_unlock(_LEDGER.mutex)
+
+
+@helper
+def owner_in_ledger(space: int, address: int) -> int:
+    entry = local(_Entry)
+    _look_up(entry, space, address)
+    return entry.device
+
+
 @compiled
 def check_in_ledger(transfer: Transfer, side: Side, name: Text) -> bool:
     """A block on a device must lie within one of its allocations; one on the host, in none of a device's.
@@ -71,14 +91,9 @@ def check_in_ledger(transfer: Transfer, side: Side, name: Text) -> bool:
     """
     span = local(Span)
     find_span(span, transfer, side)
-    owner, end = HOST, 0
-    libc.pthread_mutex_lock(_LEDGER.mutex)
-    position = _entries_up_to(side.space, span.first)
-    if position > 0:
-        entry = at(_Entry, _LEDGER.entries)[position - 1]
-        if entry.space == side.space and span.first < entry.end:
-            owner, end = entry.device, entry.end
-    libc.pthread_mutex_unlock(_LEDGER.mutex)
+    entry = local(_Entry)
+    _look_up(entry, side.space, span.first)
+    owner, end = entry.device, entry.end
 
     if owner != FREED and slot_of(side.device).operations.check:
         return True

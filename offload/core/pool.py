@@ -27,13 +27,11 @@ from ..native import (
     libc,
     local,
     size_of,
-    spin_hint,
     static,
 )
 from .settings import MAX_THREADS
+from .waiting import LINGER_NS, pause, sleep_until_taken
 
-# Waking a thread takes some 50 us, so a worker stays awake this long in case another job follows.
-_LINGER_NS = 300_000
 # Each thread wakes this many others, since the system calls would otherwise hold up the caller.
 _FAN_OUT = 3
 
@@ -76,13 +74,6 @@ os.register_at_fork(after_in_child=_forget_threads)
 
 
 @helper
-def _pause() -> None:
-    for _ in range(16):
-        spin_hint()
-    libc.sched_yield()  # with more threads than cores, the one we wait for may need this core
-
-
-@helper
 def _wake(seat: _Seat) -> None:
     if atomic_load(seat.is_asleep) and atomic_exchange(seat.is_asleep, 0):
         libc.sem_post(seat.alarm)
@@ -110,14 +101,13 @@ def _sleep(seat: _Seat, generation: int) -> None:
     atomic_exchange(seat.is_asleep, 1)
     if atomic_load(POOL.generation) != generation:  # its caller may have seen us still awake
         _wake(seat)
-    while libc.sem_wait(seat.alarm) != 0:  # a signal
-        pass
+    sleep_until_taken(seat.alarm)
 
 
 @compiled
 def _work(number: int) -> int:
     generation = 0
-    bedtime = libc.monotonic_ns() + _LINGER_NS
+    bedtime = libc.clock_ns(libc.CLOCK_MONOTONIC) + LINGER_NS
     while True:
         if atomic_load(POOL.generation) != generation:
             generation = atomic_load(POOL.generation)
@@ -128,9 +118,9 @@ def _work(number: int) -> int:
                 if atomic_load(POOL.is_open) and number < POOL.threads:
                     _take_pieces(number)
                 atomic_add(POOL.visitors, -1)
-                bedtime = libc.monotonic_ns() + _LINGER_NS
-        elif libc.monotonic_ns() < bedtime:
-            _pause()
+                bedtime = libc.clock_ns(libc.CLOCK_MONOTONIC) + LINGER_NS
+        elif libc.clock_ns(libc.CLOCK_MONOTONIC) < bedtime:
+            pause()
         else:
             _sleep(POOL.seats[number], generation)
 
@@ -166,5 +156,5 @@ def share_out(task: int, job: int, pieces: int, threads: int) -> None:
     _take_pieces(0)
     atomic_exchange(POOL.is_open, 0)
     while atomic_load(POOL.visitors):
-        _pause()
+        pause()
     atomic_store(POOL.is_taken, 0)

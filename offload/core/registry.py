@@ -42,6 +42,10 @@ class Target:
         """Equal for targets whose addresses mean the same bytes."""
         return HOST if self.plugin.dlpack_device_type else self.number
 
+    @property
+    def has_streams(self) -> bool:
+        return self.plugin.dlpack_device_type == DLPACK_CUDA
+
 
 class _Registry:
     def __init__(self) -> None:

@@ -43,7 +43,9 @@ class Side(Struct):
 
 class Transfer(Struct):
     rank: int
-    route: Text  # the check's note, for `explain`
+    is_queued: bool  # a queue has ordered it, so it must wait for no stream and should hold up no kernel
+    choice: int  # the check's note to its own plugin
+    route: Text  # the same in words, for `explain`
     reason: Text
     extent: PerAxis
     dst: Side
@@ -80,6 +82,13 @@ def set_row(transfer: Transfer, nbytes: int) -> None:
 
 
 @helper
+def begin(transfer: Transfer, item_bytes: int) -> None:
+    """Start a new Transfer as a single item, to which a front end adds axes."""
+    transfer.is_queued = False
+    set_row(transfer, item_bytes)
+
+
+@helper
 def swap_axes(transfer: Transfer, one: int, other: int) -> None:
     dst, src = transfer.dst.stride, transfer.src.stride
     saved = transfer.extent[one], dst[one], src[one]
@@ -101,7 +110,7 @@ def _clone_side(clone: Side, side: Side) -> None:
 def clone_into(clone: Transfer, transfer: Transfer) -> None:
     _clone_side(clone.dst, transfer.dst)
     _clone_side(clone.src, transfer.src)
-    clone.rank = transfer.rank
+    clone.rank, clone.is_queued, clone.choice = transfer.rank, transfer.is_queued, transfer.choice
     for axis in range(transfer.rank):
         set_axis(clone, axis, transfer.extent[axis], transfer.dst.stride[axis], transfer.src.stride[axis])
 
@@ -145,14 +154,17 @@ def byte_count(transfer: Transfer) -> int:
 
 
 @helper
-def repeats_pattern(transfer: Transfer) -> bool:
-    """Whether a normalised Transfer lays one row of the host's side by side, as most fills do."""
-    if transfer.src.device != HOST or transfer.rank < 2 or is_paged(transfer):
-        return False
+def has_one_source_row(transfer: Transfer) -> bool:
     for axis in range(1, transfer.rank):
         if transfer.src.stride[axis] != 0:
             return False
-    return transfer.dst.stride[1] == transfer.extent[0]
+    return transfer.src.device == HOST and not is_paged(transfer)
+
+
+@helper
+def repeats_pattern(transfer: Transfer) -> bool:
+    """Whether a normalised Transfer lays one row of the host's side by side, as most fills do."""
+    return transfer.rank > 1 and transfer.dst.stride[1] == transfer.extent[0] and has_one_source_row(transfer)
 
 
 class Span(Struct):

@@ -16,6 +16,7 @@ import ctypes
 import dis
 import functools
 import inspect
+import os
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,12 @@ from .structs import Reference, Struct
 _PROCESS = ctypes.CDLL(None)
 _helpers: set[Callable[..., Any]] = set()
 _units: dict[Callable[..., Any], "_Unit"] = {}
+# Our own threads load code too, and a child forked meanwhile would never get the lock.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 def _prototype(arity: int, result: Any) -> Any:

@@ -3,15 +3,16 @@
 Both kinds of caller fill in a `Call`, and `perform` checks it and turns it into a Transfer.
 """
 
+import ctypes
 from errno import EINVAL
 from typing import Annotated
 
 from ..core.checks import check
-from ..core.dispatch import execute, wait_for_stream
 from ..core.errors import fail, report
 from ..core.slots import open_device, slot_of
-from ..core.transfer import HOST, MAX_RANK, Side, Transfer, first_byte, normalise, place, set_row
-from ..native import Struct, Text, address_of, compiled, helper, local, product_overflows
+from ..core.tasks import execute_or_add
+from ..core.transfer import HOST, MAX_RANK, Side, Transfer, begin, first_byte, normalise, place
+from ..native import Struct, Text, address_of, compiled, helper, local, product_overflows, static
 
 # Callers' cached machine code holds the layout of Call. Raise this when the layout changes.
 CALL_VERSION = 1
@@ -21,6 +22,16 @@ MEMCPY_RECT, MEMCPY, MEMSET, IS_ACCESSIBLE = range(4)
 BARE_ADDRESS = -1  # in place of an array's size
 UNREADABLE = -(2**63)  # in place of a value that is no integer of 64 bits
 _SIZE_LIMIT = 2**62
+
+
+class _EveryByte(Struct):
+    """The sources of memsets, which must outlive a call that is queued."""
+
+    values: Annotated[list[int], 256 // 8]
+
+
+_EVERY_BYTE = static(_EveryByte)
+ctypes.memmove(address_of(_EVERY_BYTE), bytes(range(256)), 256)
 
 
 class Integers(Struct):
@@ -179,7 +190,7 @@ def _has_no_volume(call: Call) -> bool:
 
 
 @helper
-def _carry_out(call: Call) -> bool:
+def _carry_out(call: Call, task: int) -> bool:
     dst, src = call.dst, call.src
     if not (_opens(dst.device_num) and _opens(src.device_num) and _has_valid_lists(call)):
         return False
@@ -193,7 +204,7 @@ def _carry_out(call: Call) -> bool:
 
     transfer = local(Transfer)
     element_size = call.element_size if call.routine == MEMCPY_RECT else 1
-    set_row(transfer, element_size)
+    begin(transfer, element_size)
     transfer.rank += call.num_dims
     for axis in range(call.num_dims):
         transfer.extent[call.num_dims - axis] = call.volume.values[axis]
@@ -202,8 +213,7 @@ def _carry_out(call: Call) -> bool:
     if call.routine == MEMSET:
         if call.element_size == UNREADABLE:
             return fail(EINVAL, "the value is not an integer of 64 bits")
-        src.offsets.values[0] = (call.element_size & 0xFF) * 0x0101010101010101  # the same in any byte order
-        place(transfer.src, HOST, address_of(src.offsets.values))
+        place(transfer.src, HOST, address_of(_EVERY_BYTE) + (call.element_size & 0xFF))
         transfer.src.stride[1] = 0
     elif not _lay_out(transfer.src, src, call, element_size, "src"):
         return False
@@ -211,11 +221,7 @@ def _carry_out(call: Call) -> bool:
 
     if call.routine == IS_ACCESSIBLE:
         return check(transfer)
-    return (
-        wait_for_stream(dst.device_num, dst.stream)
-        and wait_for_stream(src.device_num, src.stream)
-        and execute(transfer)
-    )
+    return execute_or_add(task, transfer, dst.stream, src.stream)
 
 
 @compiled
@@ -237,8 +243,8 @@ def result_of(routine: int, error: int, address: int) -> int:
 
 
 @compiled
-def perform(call: Call) -> int:
-    """The routine's return value."""
+def perform_by(call: Call, task: int) -> int:
+    """The routine's return value. Given a Task's address, it leaves the copying to that."""
     call.error = 0
     if call.version != CALL_VERSION:
         fail(EINVAL, "the caller was compiled for another release of offload; delete its numba cache")
@@ -246,8 +252,13 @@ def perform(call: Call) -> int:
         return call.error
     if call.routine == MEMCPY_RECT and _is_null(call.dst) and _is_null(call.src):
         return MAX_RANK
-    if not _carry_out(call):
+    if not _carry_out(call, task):
         call.error = report_failure(call.routine)
     elif call.routine == IS_ACCESSIBLE and _has_no_volume(call):
         return 0
     return result_of(call.routine, call.error, call.dst.address)
+
+
+@compiled
+def perform(call: Call) -> int:
+    return perform_by(call, 0)

@@ -1,13 +1,9 @@
 """Filling in a `Call` from Python's arguments."""
 
-import operator
 from errno import EINTR, ENODEV
 from typing import Any
 
-import numpy as np
-
-from ..arrays.dtypes import refuse_objects
-from ..arrays.readers import describe
+from ..arrays.readers import as_pointer
 from ..arrays.views import View, read_view
 from ..core.errors import exception_for, recording_failure
 from ..core.transfer import MAX_RANK
@@ -31,7 +27,7 @@ from .calls import (
     Call,
     Integers,
     Pointer,
-    perform,
+    perform_by,
     report_failure,
     result_of,
 )
@@ -89,37 +85,30 @@ def _entry(_: int, arguments: list[int], count: int) -> int:
     _read_integers(call.volume, arguments[5])
     _read_pointer(call.dst, arguments[1], arguments[6], arguments[8], arguments[10])
     _read_pointer(call.src, arguments[2], arguments[7], arguments[9], arguments[11])
+    task = _read_integer(arguments[12]) if count > 12 else 0
     thread = PyEval_SaveThread()
-    result = perform(call)
+    result = perform_by(call, task)
     PyEval_RestoreThread(thread)
     return PyLong_FromLongLong(-call.error if must_raise(call.error) else result)
 
 
-def _as_pointer(given: Any) -> Any:
-    """A described array, or an address as a signed word: a virtual origin may have wrapped around zero."""
-    if type(given) is int and 0 <= given < 2**63:
-        return given
-    if given is None:
-        return 0
-    if not isinstance(given, (int, np.integer)):
-        array = describe(given)
-        refuse_objects("the array", array.dtype)
-        return array
-    address = operator.index(given)
-    if not -(2**63) <= address < 2**64:
-        raise ValueError(f"{address:#x} is not an address")
-    return address - 2**64 if address >= 2**63 else address
-
-
 def submit(routine: int, dst: Any, src: Any, *rest: Any) -> int:
-    """Perform a routine. The arguments after the first are those of `omp_target_memcpy_rect`."""
+    """Perform a routine. The arguments after the first are those of `omp_target_memcpy_rect`.
+
+    The address of a Task may follow them; the caller then keeps the arrays, described, alive.
+    """
     try:
-        dst, src = _as_pointer(dst), _as_pointer(src)
+        dst, src = as_pointer(dst), as_pointer(src)
     except (TypeError, ValueError):
-        with recording_failure():
-            raise
-        return result_of(routine, report_failure(routine), 0)
+        return refusal(routine)
     result: int = builtin(_entry)(routine, dst, src, *rest)
     if result < 0:
         raise exception_for(-result)
     return result
+
+
+def refusal(routine: int) -> int:
+    """The routine's result for the bad argument whose exception is being handled."""
+    with recording_failure():
+        raise
+    return result_of(routine, report_failure(routine), 0)

@@ -6,6 +6,7 @@ from typing import Any
 from ..core import allocation, registry
 from ..core.errors import exception_for, recording_failure, report_as
 from ..native import Word, callback
+from ..queues import janitor
 from .from_python import must_raise
 
 
@@ -19,6 +20,7 @@ def _allocate(size: Any, device_num: Any) -> int:
 def _free(address: Any, device_num: Any) -> None:
     registry.target(operator.index(device_num))
     if address is not None and operator.index(address) != 0:
+        janitor.finish_everything()  # as cuMemFree does: a queue cannot keep an address alive
         allocation.free(device_num, int(address))
 
 

@@ -10,6 +10,7 @@ from offload.native import FunctionTable, Int32, Struct, Text, Word, compiled, l
 TABLE = FunctionTable(__name__)
 
 cuCtxCreate = TABLE.entry("cuCtxCreate_v2")
+cuCtxGetDevice = TABLE.entry("cuCtxGetDevice")
 cuCtxPopCurrent = TABLE.entry("cuCtxPopCurrent_v2")
 cuCtxPushCurrent = TABLE.entry("cuCtxPushCurrent_v2")
 cuCtxSynchronize = TABLE.entry("cuCtxSynchronize")
@@ -18,6 +19,8 @@ cuDeviceGetCount = TABLE.entry("cuDeviceGetCount")
 cuDeviceGetName = TABLE.entry("cuDeviceGetName")
 cuDevicePrimaryCtxRetain = TABLE.entry("cuDevicePrimaryCtxRetain")
 cuEventCreate = TABLE.entry("cuEventCreate")
+cuEventDestroy = TABLE.entry("cuEventDestroy_v2")
+cuEventQuery = TABLE.entry("cuEventQuery")
 cuEventRecord = TABLE.entry("cuEventRecord")
 cuEventSynchronize = TABLE.entry("cuEventSynchronize")
 cuGetErrorName = TABLE.entry("cuGetErrorName")
@@ -35,14 +38,19 @@ cuMemcpyAsync = TABLE.entry("cuMemcpyAsync")
 cuModuleGetFunction = TABLE.entry("cuModuleGetFunction")
 cuModuleLoadData = TABLE.entry("cuModuleLoadData")
 cuPointerGetAttributes = TABLE.entry("cuPointerGetAttributes")
-cuStreamCreate = TABLE.entry("cuStreamCreate")
+cuStreamCreateWithPriority = TABLE.entry("cuStreamCreateWithPriority")
+cuStreamDestroy = TABLE.entry("cuStreamDestroy_v2")
+cuStreamGetCtx = TABLE.entry("cuStreamGetCtx")
+cuStreamQuery = TABLE.entry("cuStreamQuery")
 cuStreamSynchronize = TABLE.entry("cuStreamSynchronize")
+cuStreamWaitEvent = TABLE.entry("cuStreamWaitEvent")
 
 CUDA_SUCCESS = 0
 CUDA_ERROR_INVALID_VALUE = 1
 CUDA_ERROR_OUT_OF_MEMORY = 2
 CUDA_ERROR_NOT_INITIALIZED = 3
 CUDA_ERROR_PEER_ACCESS_UNSUPPORTED = 217
+CUDA_ERROR_NOT_READY = 600
 CUDA_ERROR_PEER_ACCESS_NOT_ENABLED = 705
 CUDA_ERROR_NOT_SUPPORTED = 801
 
@@ -60,8 +68,11 @@ CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11
 CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12
 CU_STREAM_LEGACY = 1
 CU_STREAM_NON_BLOCKING = 1
+CU_STREAM_PER_THREAD = 2
 
 PINNED_FOR_EVERY_GPU = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+# Our kernels are brief, and should not queue up behind the rest of a long one. The driver clamps this.
+TOP_PRIORITY = -100
 
 
 class Side2D(Struct):

@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Annotated
 
+from offload.core.contract import FAILED
 from offload.core.transfer import Transfer
-from offload.native import Struct, Word, compiled, helper, local, static
+from offload.native import Struct, Word, compiled, helper, libc, local, static
 
 from . import driver
 from .driver import CU_STREAM_LEGACY, ok
@@ -13,6 +14,13 @@ from .kernels import OPTIONAL_KERNELS, SINGLE_BLOCK_KERNELS
 from .ring import Ring
 
 MAX_GPUS = 64
+SPARE_EVENTS = 4096
+
+
+class _SpareEvents(Struct):
+    mutex: libc.Mutex
+    handles: int  # the address of room for SPARE_EVENTS
+    count: int
 
 
 class Gpu(Struct):
@@ -22,6 +30,8 @@ class Gpu(Struct):
     fill_kernel: int
     single_block_kernels: Annotated[list[int], max(SINGLE_BLOCK_KERNELS) + 1]  # by unit
     optional_kernels: Annotated[list[int], len(OPTIONAL_KERNELS)]
+    side_stream: int  # for queued copies that a worker waits for; the default stream if none could be made
+    spare_events: _SpareEvents
     upload: Ring
     download: Ring
     page_lists: Ring
@@ -55,6 +65,11 @@ def leave(succeeded: bool) -> bool:
 
 
 @helper
+def outcome_on_leaving(outcome: int) -> int:
+    return outcome if leave(outcome != FAILED) else FAILED
+
+
+@helper
 def finish(stream: int, succeeded: bool) -> bool:
     """Wait for a stream, after a failure too: the caller may free the memory as soon as we return."""
     result = driver.cuStreamSynchronize(stream)
@@ -69,7 +84,7 @@ def wait_for(gpu: Gpu, stream: int = CU_STREAM_LEGACY) -> bool:
 
 @compiled
 def drain(gpu: Gpu) -> bool:
-    """Wait for everything that callers have queued. Our own work is over when each call returns."""
+    """Wait for everything that callers have queued. Our own queues keep their arrays alive."""
     return enter(gpu.primary_context) and leave(ok(driver.cuCtxSynchronize(), "cuCtxSynchronize"))
 
 

@@ -34,7 +34,7 @@ from .kernels.rows import (
 )
 from .kernels.tiles import TileShape
 from .modules import load_optional_kernels
-from .pointers import DEVICE_UNMAPPED, RING_SLOT
+from .pointers import DEVICE, DEVICE_UNMAPPED, RING_SLOT
 from .ring import SLOT_BYTES, is_ready
 from .shapes import first_tile_kernel, shape_fill, shape_pages, shape_rows, shape_tiles
 from .tuning import TUNING
@@ -49,16 +49,19 @@ def can_launch(gpu: Gpu, transfer: Transfer) -> bool:
 
 
 @helper
-def _has_many_pages(transfer: Transfer) -> bool:
+def has_many_pages(transfer: Transfer) -> bool:
     return is_paged(transfer) and transfer.extent[transfer.rank - 1] > TUNING.many_pages
 
 
-@helper
-def prepare_kernels(gpu: Gpu, transfer: Transfer) -> None:
+@compiled
+def prepare_kernels(gpu: Gpu, transfers: Transfer, count: int) -> None:
     """Loading takes the GIL, so it must come before any lock that the GIL's holder may be waiting for."""
-    first = PAGES_KERNEL_NUMBER if _has_many_pages(transfer) else first_tile_kernel(transfer)
-    if first >= 0 and gpu.rows_kernel and not gpu.optional_kernels[first]:
-        load_optional_kernels(gpu, first)
+    for number in range(count):
+        first = (
+            PAGES_KERNEL_NUMBER if has_many_pages(transfers[number]) else first_tile_kernel(transfers[number])
+        )
+        if first >= 0 and gpu.rows_kernel and not gpu.optional_kernels[first]:
+            load_optional_kernels(gpu, first)
 
 
 @compiled
@@ -110,7 +113,7 @@ def _launch_pages(gpu: Gpu, transfer: Transfer, stream: int) -> bool:
 
 @compiled
 def _try_pages(gpu: Gpu, box: Transfer, stream: int) -> int:
-    if not _has_many_pages(box) or gpu.optional_kernels[PAGES_KERNEL_NUMBER] <= 0:
+    if not has_many_pages(box) or gpu.optional_kernels[PAGES_KERNEL_NUMBER] <= 0:
         return DECLINED
     ring, outcome = gpu.page_lists, DECLINED
     libc.pthread_mutex_lock(ring.mutex)
@@ -124,6 +127,7 @@ class _Batch(Struct):
     """The next launch of the `rows` kernel, while blocks are being added to it."""
 
     stream: int
+    may_wait: bool
     count: int
     widest: int  # the most groups of threads that a block needs; every block gets that many
     needed: int
@@ -200,6 +204,8 @@ def _suits_copy_engine(row: Transfer, is_alone: bool) -> bool:
     """It starts sooner than a kernel, but has half the speed on a slot, which is in the CPU's caches."""
     if row.extent[0] <= TUNING.small_bytes:
         return is_alone
+    if row.is_queued and TUNING.queued_engine and min(row.dst.memory, row.src.memory) < DEVICE:
+        return is_alone or row.extent[0] >= TUNING.engine_bytes
     return row.extent[0] >= TUNING.engine_bytes and RING_SLOT not in (row.dst.memory, row.src.memory)
 
 
@@ -217,7 +223,7 @@ def _add(gpu: Gpu, batch: _Batch, transfer: Transfer, is_alone: bool) -> bool:
         if first_kernel >= 0 and gpu.optional_kernels[first_kernel] > 0:
             added = _launch_tiles(gpu, box, first_kernel, batch.stream)
         else:
-            outcome = _try_pages(gpu, box, batch.stream)
+            outcome = _try_pages(gpu, box, batch.stream) if batch.may_wait else DECLINED
             added = _add_rows(gpu, batch, box) if outcome == DECLINED else outcome == DONE
         if not added:
             return False
@@ -225,10 +231,13 @@ def _add(gpu: Gpu, batch: _Batch, transfer: Transfer, is_alone: bool) -> bool:
 
 
 @compiled
-def enqueue(gpu: Gpu, transfers: Transfer, count: int, stream: int) -> bool:
-    """Start copying independent Transfers whose memory the GPU can reach, in as few launches as will do."""
+def enqueue(gpu: Gpu, transfers: Transfer, count: int, stream: int, may_wait: bool = True) -> bool:
+    """Start copying independent Transfers whose memory the GPU can reach, in as few launches as will do.
+
+    `may_wait` lets it wait for earlier launches, to reuse the memory that long lists of pages travel in.
+    """
     batch = local(_Batch)
-    batch.stream = stream
+    batch.stream, batch.may_wait = stream, may_wait
     _clear(batch)
     for number in range(count):
         if not _add(gpu, batch, transfers[number], count == 1):

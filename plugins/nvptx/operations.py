@@ -6,12 +6,13 @@ from offload.core.transfer import Transfer
 from offload.native import address_of, compiled, helper
 
 from .driver import CU_STREAM_LEGACY
-from .gpus import GPUS, Gpu, enter, finish, gpu_for, leave, wait_for
+from .gpus import GPUS, Gpu, enter, finish, gpu_for, leave, outcome_on_leaving, wait_for
 from .launch import enqueue, enqueue_fill, prepare_kernels
 from .pitched import copy_by_driver
-from .pointers import classify
+from .pointers import classify, locate
 from .routes import AUTO, DECLINE, DRIVER, FILL, KERNEL, STAGED_ON_GPU, choose_route, is_between_gpus
 from .staging import copy_staged
+from .streams import stream_operations
 
 
 @compiled
@@ -22,7 +23,7 @@ def _check(transfer: Transfer) -> int:
     passed = dst.ordinal == ELSEWHERE or classify(transfer, dst, "dst")
     passed = passed and (src.ordinal == ELSEWHERE or classify(transfer, src, "src"))
     if passed and max(dst.ordinal, src.ordinal) >= 0:
-        choose_route(gpu, transfer, True)
+        transfer.choice = choose_route(gpu, transfer, True)
     return DONE if leave(passed) else FAILED
 
 
@@ -38,20 +39,20 @@ def _follow_default_streams(gpu: Gpu, transfer: Transfer, route: int) -> bool:
 
 @helper
 def _take_route(gpu: Gpu, transfers: Transfer, count: int, route: int) -> int:
-    if not _follow_default_streams(gpu, transfers, route):
+    if not (transfers.is_queued or _follow_default_streams(gpu, transfers, route)):
         return FAILED
+    stream = gpu.side_stream if transfers.is_queued else CU_STREAM_LEGACY
     if route == DRIVER:
-        return copy_by_driver(transfers)
+        return copy_by_driver(transfers, stream)
     if route == FILL:
-        return DONE if finish(CU_STREAM_LEGACY, enqueue_fill(gpu, transfers, CU_STREAM_LEGACY)) else FAILED
-    for number in range(count):
-        prepare_kernels(gpu, transfers[number])
+        return DONE if finish(stream, enqueue_fill(gpu, transfers, stream)) else FAILED
+    prepare_kernels(gpu, transfers, count)
     if route == KERNEL:
-        return DONE if finish(CU_STREAM_LEGACY, enqueue(gpu, transfers, count, CU_STREAM_LEGACY)) else FAILED
+        return DONE if finish(stream, enqueue(gpu, transfers, count, stream)) else FAILED
     outcome = copy_staged(gpu, transfers, count, route == STAGED_ON_GPU)
     if outcome == DECLINED and count == 1:
         log_fallback("there is no memory for staging: leaving the copy to the driver")
-        return copy_by_driver(transfers)
+        return copy_by_driver(transfers, stream)
     return outcome
 
 
@@ -59,13 +60,10 @@ def _take_route(gpu: Gpu, transfers: Transfer, count: int, route: int) -> int:
 def _copy_batch(transfers: Transfer, count: int) -> int:
     gpu, route = gpu_for(transfers), AUTO
     for number in range(count):
-        route = max(route, choose_route(gpu, transfers[number], count == 1))
+        route = max(route, transfers.choice if count == 1 else choose_route(gpu, transfers[number], False))
     if route == DECLINE or (route == DRIVER and count > 1):
         return DECLINED
-    if not enter(gpu.context):
-        return FAILED
-    outcome = _take_route(gpu, transfers, count, route)
-    return outcome if leave(outcome != FAILED) else FAILED
+    return outcome_on_leaving(_take_route(gpu, transfers, count, route)) if enter(gpu.context) else FAILED
 
 
 @compiled
@@ -75,12 +73,7 @@ def _copy(transfer: Transfer) -> int:
 
 @compiled
 def _fill(transfer: Transfer) -> int:
-    return _copy(transfer) if choose_route(gpu_for(transfer), transfer, True) == FILL else DECLINED
-
-
-@compiled
-def _wait(ordinal: int, stream: int) -> int:
-    return DONE if stream == CU_STREAM_LEGACY or wait_for(GPUS.by_ordinal[ordinal], stream) else FAILED
+    return _copy(transfer) if transfer.choice == FILL else DECLINED
 
 
 def operations() -> Operations:
@@ -90,5 +83,6 @@ def operations() -> Operations:
         copy_strided=address_of(_copy),
         copy_batch=address_of(_copy_batch),
         fill=address_of(_fill),
-        wait=address_of(_wait),
+        locate=address_of(locate),
+        streams=stream_operations(),
     )

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from offload.core import settings
 from offload.core.contract import DLPACK_CUDA, Operations, Plugin
 from offload.core.errors import OffloadError, OutOfMemoryError, last_exception
-from offload.native import address_of
+from offload.native import Word, address_of, libc
 
 from . import driver, routes
 from .gpus import GPUS, MAX_GPUS, current, drain
 from .modules import load_rows_kernels
 from .operations import operations
 from .pointers import Attributes, read_attributes
+from .ring import create_stream
 from .tuning import TUNING
 
 _AFTER_FORK = "CUDA does not survive a fork; start processes with multiprocessing's 'spawn' method"
@@ -56,16 +57,24 @@ class NvptxPlugin(Plugin):
         driver.require(driver.cuDeviceGetName, ctypes.addressof(name), len(name), self._device(ordinal))
         return name.value.decode()
 
+    def _primary_context(self, ordinal: int) -> int:
+        gpu, device = GPUS.by_ordinal[ordinal], self._device(ordinal)
+        gpu.primary_context = gpu.primary_context or driver.query(driver.cuDevicePrimaryCtxRetain, device)
+        return gpu.primary_context
+
     def open(self, ordinal: int) -> Operations:
         """The contexts stay until the process ends."""
         gpu, device = GPUS.by_ordinal[ordinal], self._device(ordinal)
-        gpu.primary_context = gpu.primary_context or driver.query(driver.cuDevicePrimaryCtxRetain, device)
+        primary_context = self._primary_context(ordinal)
         if self._wants_custom_context and not gpu.context:
             gpu.context = driver.query(driver.cuCtxCreate, 0, device)
             driver.query(driver.cuCtxPopCurrent)  # creating it made it current
-        gpu.context = gpu.context or gpu.primary_context
+        gpu.context = gpu.context or primary_context
         with current(gpu.context):
             load_rows_kernels(gpu)
+            side_stream = Word()
+            is_made = create_stream(side_stream) == driver.CUDA_SUCCESS
+            gpu.side_stream = side_stream.value if is_made else driver.CU_STREAM_LEGACY
         GPUS.last_opened = ordinal
         address_of(drain)  # compiling takes a lock, so it cannot wait for the first finaliser
         return operations()
@@ -106,3 +115,28 @@ class NvptxPlugin(Plugin):
 
     def free_pinned(self, ordinal: int, address: int) -> None:
         self._free(ordinal, driver.cuMemFreeHost, address)
+
+    def create_stream(self, ordinal: int) -> int:
+        with current(GPUS.by_ordinal[ordinal].primary_context):
+            return driver.query(
+                driver.cuStreamCreateWithPriority, driver.CU_STREAM_NON_BLOCKING, driver.TOP_PRIORITY
+            )
+
+    def destroy_stream(self, ordinal: int, stream: int) -> None:
+        if os.getpid() == self._process:
+            with current(GPUS.by_ordinal[ordinal].primary_context):
+                driver.require(driver.cuStreamDestroy, stream)
+
+    def stream_owner(self, stream: int) -> int | None:
+        if stream in (0, driver.CU_STREAM_LEGACY, driver.CU_STREAM_PER_THREAD):
+            return None
+        # The driver would crash on it.
+        if not 0 < stream < 2**62 or libc.is_unreadable(stream, stream):
+            raise ValueError(f"Queue: {stream:#x} is not a stream's handle")
+        context = Word()
+        driver.require(driver.cuStreamGetCtx, stream, context)
+        with current(context.value):
+            ordinal = driver.query(driver.cuCtxGetDevice)
+        if context.value != self._primary_context(ordinal):
+            raise ValueError(f"Queue: the stream is not in the primary context of GPU {ordinal}")
+        return ordinal

@@ -7,6 +7,7 @@ the context for the whole process.
 from errno import EINVAL
 from typing import Annotated
 
+from offload.core.contract import ELSEWHERE
 from offload.core.errors import fail
 from offload.core.transfer import HOST, Side, Span, Transfer, find_span
 from offload.native import Int32, Struct, Text, address_of, compiled, libc, local, size_of, static
@@ -65,6 +66,14 @@ def read_attributes(attributes: Attributes, address: int) -> bool:
     for number in range(_COUNT):
         places.addresses[number] = address_of(attributes) + 8 * number
     return ok(driver.cuPointerGetAttributes(_COUNT, _ASKED, places, address), "cuPointerGetAttributes")
+
+
+@compiled
+def locate(address: int) -> int:
+    attributes = local(Attributes)
+    if not (read_attributes(attributes, address) and attributes.memory_type):
+        return ELSEWHERE
+    return attributes.ordinal if attributes.memory_type == CU_MEMORYTYPE_DEVICE else HOST
 
 
 @compiled

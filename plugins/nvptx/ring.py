@@ -6,7 +6,7 @@ from offload.core.transfer import Transfer
 from offload.native import Struct, Word, helper, libc, local, size_of
 
 from . import driver
-from .driver import CU_EVENT_DISABLE_TIMING, CU_STREAM_NON_BLOCKING, PINNED_FOR_EVERY_GPU
+from .driver import CU_EVENT_DISABLE_TIMING, CU_STREAM_NON_BLOCKING, PINNED_FOR_EVERY_GPU, TOP_PRIORITY
 
 RING_SLOTS = 4
 SLOT_BYTES = 4 << 20
@@ -40,12 +40,17 @@ def _made(result: int, handle: Word) -> int:
 
 
 @helper
+def create_stream(new: Word) -> int:
+    return driver.cuStreamCreateWithPriority(new, CU_STREAM_NON_BLOCKING, TOP_PRIORITY)
+
+
+@helper
 def is_ready(ring: Ring, slot: Slot) -> bool:
     """Get what the slot still lacks. Pinning takes 0.5 ms a MiB, so small copies stop at the first slot."""
     new = local(Word)
     for number in range(2):
         if not ring.streams[number]:
-            ring.streams[number] = _made(driver.cuStreamCreate(new, CU_STREAM_NON_BLOCKING), new)
+            ring.streams[number] = _made(create_stream(new), new)
     slot.event = slot.event or _made(driver.cuEventCreate(new, CU_EVENT_DISABLE_TIMING), new)
     slot.pinned = slot.pinned or _made(driver.cuMemHostAlloc(new, SLOT_BYTES, PINNED_FOR_EVERY_GPU), new)
     slot.legs = slot.legs or libc.malloc(2 * MAX_PARTS * size_of(Transfer))

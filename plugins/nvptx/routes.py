@@ -10,6 +10,7 @@ from offload.core.transfer import (
     Transfer,
     byte_count,
     cross_axis,
+    has_one_source_row,
     regular_rank,
     repeats_pattern,
 )
@@ -17,7 +18,7 @@ from offload.native import Text, compiled, helper
 
 from .gpus import Gpu
 from .kernels.rows import LONGEST_PATTERN, SKEWED
-from .launch import can_launch
+from .launch import can_launch, has_many_pages
 from .pitched import pitched_rank
 from .pointers import CPU_ONLY, DEVICE, PAGEABLE, PINNED
 from .shapes import unit_for
@@ -90,6 +91,9 @@ def _choose_for_pinned(transfer: Transfer, is_one_call: bool) -> int:
 
     if is_narrow and nbytes // run >= TUNING.narrow_rows:
         return _take(STAGED, transfer, "the bus is slow for narrow rows, so threads pack them")
+    # A kernel that waits for the bus would keep the caller's own from running beside a queued copy.
+    if transfer.is_queued and TUNING.queued_engine and nbytes >= TUNING.engine_bytes:
+        suits_driver = transfer.extent[0] >= TUNING.queued_driver_width
     if is_one_call and suits_driver:
         return _take(DRIVER, transfer, "wide rows of pinned memory")
     if is_wasteful:
@@ -141,7 +145,9 @@ def choose_route(gpu: Gpu, transfer: Transfer, is_alone: bool) -> int:
     if not can_launch(gpu, transfer):
         return _take(DRIVER, transfer, "kernels are not loaded, or cannot reach the memory")
 
-    is_short_pattern = repeats_pattern(transfer) and transfer.extent[0] <= LONGEST_PATTERN
+    # The fill kernel writes scattered items byte by byte, but spares a queue the threads that staging needs.
+    is_pattern = has_one_source_row(transfer) if transfer.is_queued else repeats_pattern(transfer)
+    is_short_pattern = is_pattern and transfer.extent[0] <= LONGEST_PATTERN
     if is_alone and is_short_pattern and transfer.src.memory == PAGEABLE and preferred in (AUTO, KERNEL):
         return _take(FILL, transfer, "a short pattern travels with the kernel")
     can_stage = HOST in (transfer.dst.ordinal, transfer.src.ordinal)
@@ -152,3 +158,17 @@ def choose_route(gpu: Gpu, transfer: Transfer, is_alone: bool) -> int:
     ):
         return _take(preferred, transfer, "OFFLOAD_NVPTX_ROUTE asks for it")
     return _choose_by_speed(transfer, is_alone)
+
+
+@helper
+def route_on_stream(gpu: Gpu, transfer: Transfer, is_alone: bool, insists: bool) -> int:
+    """A route on which the host never waits, or DECLINE. If the caller `insists`, a slower one will do."""
+    route = transfer.choice if is_alone else choose_route(gpu, transfer, False)
+    if route == FILL:
+        return FILL
+    if min(transfer.dst.memory, transfer.src.memory) < PINNED:
+        return DECLINE
+    if route == DRIVER and is_alone:
+        return DRIVER
+    is_best = route == KERNEL and not has_many_pages(transfer)
+    return KERNEL if is_best or (insists and can_launch(gpu, transfer)) else DECLINE

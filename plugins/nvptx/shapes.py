@@ -9,6 +9,7 @@ from offload.core.transfer import (
     is_paged,
     normalise,
     regular_rank,
+    repeats_pattern,
     swap_axes,
 )
 from offload.native import address_of, compiled, helper, move_bytes
@@ -106,7 +107,7 @@ def shape_pages(block: PagedBlock, box: Transfer) -> None:
 
 @helper
 def shape_fill(block: FillBlock, box: Transfer) -> None:
-    """`box` repeats its one source row along axis 1, side by side."""
+    """`box` has one source row."""
     period, pattern, room = (
         box.extent[0],
         address_of(block.pattern),
@@ -115,7 +116,8 @@ def shape_fill(block: FillBlock, box: Transfer) -> None:
     for start in range(0, min(period + 3 * 8, room), period):
         move_bytes(pattern + start, first_byte(box.src), min(period, room - start))
     _set_axis(block.period, period, 0, 0)
-    box.src.stride[1] = period  # so that the repeats merge into the row
+    if repeats_pattern(box):
+        box.src.stride[1] = period  # so that the repeats merge into the row
     normalise(box, box.dst)
     block.dst, block.shape.unit = first_byte(box.dst), FILL_WORD
     overhang = 0 if _aligned_unit(box) == FILL_WORD else FILL_WORD - 1

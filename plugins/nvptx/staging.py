@@ -112,6 +112,7 @@ def _hop(gpu: Gpu, slot: Slot, dst: int, src: int) -> bool:
     place(hop.src, HOST, src)
     hop.dst.memory = hop.src.memory = RING_SLOT
     set_row(hop, _aligned(slot.nbytes))
+    hop.is_queued = _packs(slot).is_queued
     return enqueue(gpu, hop, 1, slot.stream)
 
 
@@ -119,7 +120,9 @@ def _hop(gpu: Gpu, slot: Slot, dst: int, src: int) -> bool:
 def _wants_hop(slot: Slot, gpu_legs: Transfer) -> bool:
     wasteful = 0
     for number in range(slot.parts):
-        wasteful += wasteful_bytes(gpu_legs[number])
+        leg = gpu_legs[number]
+        needs_kernel = leg.is_queued and TUNING.queued_engine and (leg.rank > 1 or slot.parts > 1)
+        wasteful += packed_size(leg) if needs_kernel else wasteful_bytes(leg)
     return wasteful >= TUNING.wasteful_bytes and has_scratch(slot)
 
 
@@ -138,7 +141,7 @@ def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bo
         started = enqueue(gpu, packs, slot.parts, stream) and enqueue(gpu, unpacks, slot.parts, stream)
     elif is_upload:
         _point_at_scratch(slot, False, hops)
-        move(packs, slot.parts, False, False)
+        move(packs, slot.parts, packs.is_queued & TUNING.queued_streaming != 0, False)
         started = not hops or _hop(gpu, slot, slot.scratch, slot.pinned)
         started = started and enqueue(gpu, unpacks, slot.parts, stream)
     else:

@@ -27,6 +27,10 @@ class _Tuning(Struct):
     driver_download_pitch: int = 1 * MiB
     engine_bytes: int = 1 * MiB  # for a flat part of a larger job
 
+    queued_engine: int = 1
+    queued_driver_width: int = 256
+    queued_streaming: int = 1
+
     # Staging. Each chunk costs 10 us of calls, and the first or the last has no other to overlap with.
     chunks: int = 8
     smallest_chunk: int = 512 * KiB

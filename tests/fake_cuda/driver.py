@@ -5,6 +5,7 @@ import ctypes
 import functools
 import inspect
 import itertools
+import mmap
 import os
 import threading
 import traceback
@@ -16,7 +17,8 @@ from .memory import Memory, Region
 
 GPU_COUNT = 2
 _CAPACITY = 16 << 30
-_LEGACY = (0, 1)
+_LEGACY = (0, 1, 2)
+_NOT_YET = object()
 _NAMES = {
     1: b"CUDA_ERROR_INVALID_VALUE",
     2: b"CUDA_ERROR_OUT_OF_MEMORY",
@@ -29,7 +31,7 @@ _NAMES = {
     999: b"CUDA_ERROR_UNKNOWN",
 }
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 1, 2, 3, 201
-INVALID_HANDLE, NOT_FOUND, ILLEGAL_ADDRESS, UNKNOWN = 400, 500, 700, 999
+INVALID_HANDLE, NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS, UNKNOWN = 400, 500, 600, 700, 999
 
 
 class _Refusal(Exception):
@@ -46,13 +48,20 @@ def _put(address, value, ctype=ctypes.c_int64):
 
 
 class _Stream:
+    """Its work is a queue of functions. One that returns _NOT_YET is tried again later."""
+
     def __init__(self, context):
         self.context, self.work, self.finished = context, collections.deque(), 0
 
-    def run_until(self, count):
+    def advance(self, count):
         while self.finished < count:
+            step = self.work.popleft()
             self.finished += 1
-            self.work.popleft()()
+            if step() is _NOT_YET:
+                self.work.appendleft(step)
+                self.finished -= 1
+                return False
+        return True
 
     def mark(self):
         return self.finished + len(self.work)
@@ -70,10 +79,15 @@ class FakeCuda:
     def __init__(self):
         self.memory = Memory()
         self._handles = {}
-        self._handle_numbers = itertools.count(0x1000, 0x10)
-        self._primaries = [self._handle(_Context(gpu)) for gpu in range(GPU_COUNT)]
+        # Real handles point at something.
+        self._handle_space = mmap.mmap(-1, 1 << 26)
+        self._handle_numbers = itertools.count(
+            ctypes.addressof(ctypes.c_char.from_buffer(self._handle_space))
+        )
+        self._contexts = [_Context(gpu) for gpu in range(GPU_COUNT)]
+        self._primaries = list(map(self._handle, self._contexts))
         self._stacks = collections.defaultdict(list)
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
         self._process = None
 
     @functools.cache  # noqa: B019  (the callbacks must never be freed)
@@ -116,8 +130,15 @@ class FakeCuda:
         _require(isinstance(stream, _Stream) and stream.context is self._context(), INVALID_HANDLE)
         return stream
 
+    def _run_until(self, stream, mark):
+        while not stream.advance(mark):
+            self._lock.wait(0.001)
+
     def pending_work(self):
-        return sum(len(s.work) for c in self._handles.values() if isinstance(c, _Context) for s in c.streams)
+        return sum(len(stream.work) for context in self._contexts for stream in context.streams)
+
+    def live_streams(self):
+        return sum(isinstance(thing, _Stream) for thing in list(self._handles.values()))
 
     # Devices and contexts
 
@@ -143,7 +164,8 @@ class FakeCuda:
         _put(out, self._primaries[device])
 
     def _cuCtxCreate(self, out, flags, device):
-        self._stack().append(self._handle(_Context(device)))
+        self._contexts.append(_Context(device))
+        self._stack().append(self._handle(self._contexts[-1]))
         _put(out, self._stack()[-1])
 
     def _cuCtxPushCurrent(self, context):
@@ -157,9 +179,12 @@ class FakeCuda:
     def _cuCtxGetCurrent(self, out):
         _put(out, self._stack()[-1] if self._stack() else 0)
 
+    def _cuCtxGetDevice(self, out):
+        _put(out, self._context().gpu, ctypes.c_int32)
+
     def _cuCtxSynchronize(self):
-        for stream in self._context().streams:
-            stream.run_until(stream.mark())
+        for stream in list(self._context().streams):
+            self._run_until(stream, stream.mark())
 
     # Streams and events
 
@@ -168,9 +193,33 @@ class FakeCuda:
         self._context().streams.append(_Stream(self._context()))
         _put(out, self._handle(self._context().streams[-1]))
 
+    def _cuStreamCreateWithPriority(self, out, flags, priority):
+        self._cuStreamCreate(out, flags)
+
+    def _cuStreamDestroy(self, handle):
+        stream = self._stream(handle)
+        del self._handles[handle]
+        if not stream.work:
+            stream.context.streams.remove(stream)
+
+    def _cuStreamGetCtx(self, handle, out):
+        context = self._handles[handle].context
+        _put(out, next(number for number, thing in list(self._handles.items()) if thing is context))
+
+    def _cuStreamQuery(self, handle):
+        _require(not self._stream(handle).work, NOT_READY)
+
+    def _cuStreamWaitEvent(self, handle, event, flags):
+        other, mark = self._handles[event]
+        self._stream(handle).work.append(lambda: other.advance(mark) or _NOT_YET)
+
+    def _cuStreamWaitValue32(self, handle, address, value, flags):
+        word = ctypes.c_int32.from_address(address)
+        self._stream(handle).work.append(lambda: word.value >= value or _NOT_YET)
+
     def _cuStreamSynchronize(self, handle):
         stream = self._stream(handle)
-        stream.run_until(stream.mark())
+        self._run_until(stream, stream.mark())
         self._context()
 
     def _cuEventCreate(self, out, flags):
@@ -180,9 +229,17 @@ class FakeCuda:
         _require(self._handles[event][0].context is self._context(), INVALID_HANDLE)
         self._handles[event] = [self._stream(handle), self._stream(handle).mark()]
 
+    def _cuEventDestroy(self, event):
+        del self._handles[event]
+
+    def _cuEventQuery(self, event):
+        stream, mark = self._handles[event]
+        _require(stream.advance(mark), NOT_READY)
+        self._context()
+
     def _cuEventSynchronize(self, event):
         stream, mark = self._handles[event]
-        stream.run_until(mark)
+        self._run_until(stream, mark)
         self._context()
 
     # Memory
@@ -253,7 +310,7 @@ class FakeCuda:
 
         stream.work.append(move)
         if not self.memory.find(dst_rows[0]):
-            stream.run_until(stream.mark())
+            self._run_until(stream, stream.mark())
 
     def _cuMemcpyAsync(self, dst, src, size, stream):
         if size:

@@ -1,0 +1,32 @@
+"""Which device a bare address belongs to, for the operations that are not told."""
+
+from errno import EINVAL
+
+from ..native import Text, call, compiled, libc
+from .contract import ELSEWHERE
+from .errors import fail
+from .ledger import owner_in_ledger
+from .slots import open_device, slot_of
+from .transfer import HOST, Side, place
+
+
+@compiled
+def place_address(side: Side, address: int, nbytes: int, device: int, name: Text) -> bool:
+    """Put `side` at an address that is `device`'s, or in the host's reach. The check does the rest."""
+    if not 0 < address < 2**62:
+        return fail(EINVAL, "%s is %#lx, which is no address", name, address)
+    if not open_device(device):
+        return False
+    slot = slot_of(device)
+    ordinal = call(slot.operations.locate, address) if slot.operations.locate else ELSEWHERE
+    if ordinal != ELSEWHERE:
+        owner = HOST if ordinal == HOST else device - slot.ordinal + ordinal
+    else:
+        owner = max(owner_in_ledger(slot.space, address), HOST)
+        owner = max(owner_in_ledger(HOST, address), HOST) if owner == HOST else owner
+        # Freed device memory, and another device's, would pass for the host's and crash the process.
+        if owner == HOST and libc.is_unreadable(address, address + nbytes - 1):
+            template = "%s at %#lx is neither in host memory nor in a live allocation on device %ld"
+            return fail(EINVAL, template, name, address, device)
+    place(side, owner, address, True)
+    return True

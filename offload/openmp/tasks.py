@@ -1,0 +1,145 @@
+"""OpenMP's asynchronous routines, for Python callers. Each makes a task, which `taskwait` waits for.
+
+A bad argument gets the blocking routine's result at once, and makes no task.
+"""
+
+import collections
+import itertools
+import operator
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from ..arrays.readers import as_pointer
+from ..core import registry
+from ..core.errors import OffloadError
+from ..core.transfer import HOST
+from ..queues.failures import Fate
+from ..queues.lanes import Event, Lane
+from .calls import MEMCPY, MEMCPY_RECT, MEMSET
+from .dependences import Dependence, DependenceTable
+from .from_python import refusal, submit
+
+_NAMES = {
+    MEMCPY: b"omp_target_memcpy_async",
+    MEMCPY_RECT: b"omp_target_memcpy_rect_async",
+    MEMSET: b"omp_target_memset_async",
+}
+
+DependObjects = Iterable[Dependence] | None
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        # One for each direction, so that an upload and a download run side by side.
+        self.lanes: dict[tuple[int, int], Lane] = {}
+        self.tasks: collections.deque[Event] = collections.deque()
+
+
+class _State:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.dependences = DependenceTable()
+        self.thread = _ThisThread()
+
+
+_state = _State()
+os.register_at_fork(after_in_child=lambda: _State.__init__(_state))
+
+
+def _listed(count: int, objects: DependObjects) -> list[Dependence]:
+    if operator.index(count) == 0:
+        return []
+    listed = list(itertools.islice(objects or (), max(count, 0)))
+    if len(listed) != count or not all(isinstance(each, Dependence) for each in listed):
+        raise ValueError(
+            f"depobj_count is {count}, but depobj_list does not hold that many results of `depobj`"
+        )
+    return listed
+
+
+def _lane_for(dst_device_num: int, src_device_num: int) -> Lane:
+    lanes, key = _state.thread.lanes, (int(dst_device_num), int(src_device_num))
+    if key not in lanes:
+        dst, src = map(registry.target, key)
+        lanes[key] = Lane(src if dst.number == HOST else dst)
+    return lanes[key]
+
+
+def _spawn(count: int, objects: DependObjects, routine: int, dst: Any, src: Any, *rest: Any) -> int:
+    try:
+        dependences, dst, src = _listed(count, objects), as_pointer(dst), as_pointer(src)
+    except (TypeError, ValueError):
+        return refusal(routine)
+    task = Event(_NAMES[routine], Fate())
+    result = submit(routine, dst, src, *rest, task._address)
+    if (result == 0) == (routine == MEMSET):  # a bad argument, or the question about the rank
+        return result
+    try:
+        lane = _lane_for(*rest[-2:])
+        with _state.lock:
+            lane.submit(task, (dst, src), _state.dependences.predecessors(dependences))
+            _state.dependences.enter(dependences, task)
+    except OffloadError:
+        return refusal(routine)
+    tasks = _state.thread.tasks
+    while tasks and not tasks[0]._may_matter:
+        tasks.popleft()
+    tasks.append(task)
+    return result
+
+
+def taskwait() -> None:
+    """Wait for this thread's tasks. Raises OffloadError for the first that failed, once all are over."""
+    for lane in _state.thread.lanes.values():
+        lane.finish()
+    tasks = _state.thread.tasks
+    failures = [task._fate.tell() for task in tasks if task._fate.has_failed]
+    tasks.clear()
+    if failures:
+        raise failures[0]
+
+
+def omp_target_memcpy_async(
+    dst: Any,
+    src: Any,
+    length: int,
+    dst_offset: int,
+    src_offset: int,
+    dst_device_num: int,
+    src_device_num: int,
+    depobj_count: int = 0,
+    depobj_list: DependObjects = None,
+) -> int:
+    """`omp_target_memcpy` as a task. Returns 0 if the task was made, or an errno."""
+    lists = (length,), (dst_offset,), (src_offset,), (0,), (0,)
+    return _spawn(depobj_count, depobj_list, MEMCPY, dst, src, 1, 1, *lists, dst_device_num, src_device_num)
+
+
+def omp_target_memcpy_rect_async(
+    dst: Any,
+    src: Any,
+    element_size: int,
+    num_dims: int,
+    volume: Any,
+    dst_offsets: Any,
+    src_offsets: Any,
+    dst_dimensions: Any,
+    src_dimensions: Any,
+    dst_device_num: int,
+    src_device_num: int,
+    depobj_count: int = 0,
+    depobj_list: DependObjects = None,
+) -> int:
+    """`omp_target_memcpy_rect` as a task, with the lists read at once. Returns 0 if it was made."""
+    block = element_size, num_dims, volume, dst_offsets, src_offsets, dst_dimensions, src_dimensions
+    return _spawn(depobj_count, depobj_list, MEMCPY_RECT, dst, src, *block, dst_device_num, src_device_num)
+
+
+def omp_target_memset_async(
+    ptr: Any, val: int, count: int, device_num: int, depobj_count: int = 0, depobj_list: DependObjects = None
+) -> int:
+    """`omp_target_memset` as a task. Returns the address in `ptr` if the task was made, or 0."""
+    lists = (count,), (0,), (0,), (0,), (0,)
+    return _spawn(depobj_count, depobj_list, MEMSET, ptr, 0, val, 1, *lists, device_num, HOST)
