@@ -43,6 +43,9 @@ def tiny_thresholds():
         "narrow_rows": 20,
         "busy_threads": 8,
         "skewed_width": 24,
+        "trickle_bytes": 300,
+        "upload_in_flight": 300,
+        "download_in_flight": 200,
     }
     with (
         machine.overridden(TUNING, **gpu, small_flat_bytes=0),

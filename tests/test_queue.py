@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 from blocks import mirrored_array, random_dtype, random_shape, random_views
 from gates import failing_copy, new_stream, stalled, stalled_plugin
-from machine import FAKE, GPU, GPUS, HOST_DEVICES, OPAQUE_DEVICES, PLACES, cuda, intercepted
+from machine import FAKE, GPU, GPUS, HOST_DEVICES, OPAQUE_DEVICES, PLACES, cuda, intercepted, overridden
 from test_foreign_arrays import Exporter
 
 import offload
+from offload_plugins.nvptx import routes
+from offload_plugins.nvptx.tuning import TUNING
 
 CUDA_ERROR_UNKNOWN = 999
 QUEUES = {
@@ -81,11 +83,13 @@ def test_random_dependencies_across_queues_and_devices(seed):
 
 
 @pytest.mark.parametrize("kind", QUEUES)
-@pytest.mark.parametrize(("dst_place", "src_place"), [("gpu", "host"), ("pinned", "gpu"), ("opaque", "gpu")])
-@pytest.mark.parametrize("pages", [3, 700])
-def test_pages_plans_fills_and_overlap(pages, dst_place, src_place, kind):
-    memory, dst, expected = mirrored_array(dst_place, (2 * pages, 10), "i2")
-    _, src, expected_src = mirrored_array(src_place, (pages, 10), "i2")
+@pytest.mark.parametrize(
+    ("dst_place", "src_place"), [("gpu", "host"), ("pinned", "gpu"), ("host-device", "gpu")]
+)
+@pytest.mark.parametrize(("pages", "items"), [(3, 10), (700, 10)])
+def test_pages_plans_fills_and_overlap(pages, items, dst_place, src_place, kind):
+    memory, dst, expected = mirrored_array(dst_place, (2 * pages, items), "i2")
+    _, src, expected_src = mirrored_array(src_place, (pages, items), "i2")
     index, colour = np.random.default_rng(0).permutation(2 * pages)[:pages], np.array([1, 2], "i2")
     plan = offload.plan([(dst[:2, 1:3], src[1:3, :2]), (dst[3:5, 4:], dst[3:5, :-4])])
     with QUEUES[kind]() as queue:
@@ -98,6 +102,21 @@ def test_pages_plans_fills_and_overlap(pages, dst_place, src_place, kind):
         expected[:, 7], expected[::2, :2] = 5, colour
         queue.copy(dst[1:], dst[:-1])
         expected[1:] = expected[:-1].copy()
+    memory.check()
+
+
+@pytest.mark.parametrize(("dst_place", "src_place"), [("gpu", "host"), ("host", "gpu"), ("gpu", "pinned")])
+def test_a_queued_copy_leaves_most_of_the_gpu_to_the_caller(dst_place, src_place):
+    memory, dst, expected = mirrored_array(dst_place, (1 << 16, 144), "u1")
+    _, src, expected_src = mirrored_array(src_place, (1 << 16, 128), "u1")
+    with (
+        overridden(TUNING, preferred_route=routes.AUTO),
+        intercepted("cuLaunchKernel") as launches,
+        offload.Queue(GPU) as queue,
+    ):
+        queue.copy(dst[:, 16:], src)
+    assert 0 < max(call[1] % 2**32 * (call[2] % 2**32) for call in launches) <= 32
+    expected[:, 16:] = expected_src
     memory.check()
 
 

@@ -25,7 +25,7 @@ class StreamOperations(Struct):
 
     wait: int  # (ordinal, stream): return when the stream has finished its work
     enqueue: int  # (transfers, count, stream, insists): start copies there, or decline if that needs a wait
-    mark: int  # (result, ordinal, stream, unless_idle): make a mark, or decline for an idle stream
+    mark: int  # (result, ordinal, stream): make a mark
     follow: int  # (mark, ordinal, stream): make the stream wait for a mark
     reach: int  # (mark, ordinal, may_wait): done once the mark's work is, and declined before
     unmark: int  # (mark, ordinal), under the rules of `Plugin.free`
@@ -100,8 +100,12 @@ class Plugin(abc.ABC):
     def free_pinned(self, ordinal: int, address: int) -> None:
         raise TypeError(f"the {self.name} plugin has no pinned memory")
 
+    def prepare_for_queues(self, ordinal: int) -> None:
+        """With `StreamOperations`: the set-up that would otherwise make a submission wait."""
+        raise TypeError(f"the {self.name} plugin has no streams")
+
     def create_stream(self, ordinal: int) -> int:
-        """With `StreamOperations`: a new stream's handle, which `destroy_stream` gives back."""
+        """A new stream's handle, which `destroy_stream` gives back."""
         raise TypeError(f"the {self.name} plugin has no streams")
 
     def destroy_stream(self, ordinal: int, stream: int) -> None:

@@ -116,18 +116,13 @@ def execute(transfer: Transfer) -> bool:
 
 
 @compiled
-def check_all(transfers: Transfer, count: int) -> bool:
-    """Memory that was given as an address can have been freed or unpinned since the last check."""
+def execute_all(transfers: Transfer, batched: int, count: int) -> bool:
+    """Copy independent Transfers. The first `batched` go together; the rest may overlap their source."""
+    # Memory that was given as an address can have been freed or unpinned since the last check.
     for number in range(count):
         if not check(transfers[number]):
             return False
-    return True
-
-
-@compiled
-def execute_all(transfers: Transfer, batched: int, count: int) -> bool:
-    """Copy independent Transfers. The first `batched` go together; the rest may overlap their source."""
-    if not (check_all(transfers, count) and route(transfers, batched)):
+    if not route(transfers, batched):
         return False
     for number in range(batched, count):
         if not execute(transfers[number]):

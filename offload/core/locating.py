@@ -7,13 +7,13 @@ from .contract import ELSEWHERE
 from .errors import fail
 from .ledger import owner_in_ledger
 from .slots import open_device, slot_of
-from .transfer import HOST, Side, place
+from .transfer import HOST, SIZE_LIMIT, Side, place
 
 
 @compiled
 def place_address(side: Side, address: int, nbytes: int, device: int, name: Text) -> bool:
     """Put `side` at an address that is `device`'s, or in the host's reach. The check does the rest."""
-    if not 0 < address < 2**62:
+    if not 0 < address < SIZE_LIMIT:
         return fail(EINVAL, "%s is %#lx, which is no address", name, address)
     if not open_device(device):
         return False

@@ -1,7 +1,7 @@
 """Points in devices' streams, by which queued work is ordered and awaited."""
 
 from ..native import Struct, Word, call, helper, local
-from .contract import DONE, FAILED
+from .contract import DONE
 from .slots import is_open, slot_of
 
 
@@ -19,11 +19,11 @@ def has_streams(device: int) -> bool:
 
 
 @helper
-def set_mark(mark: Mark, unless_idle: bool) -> bool:
+def set_mark(mark: Mark) -> bool:
     slot, handle = slot_of(mark.device), local(Word)
-    outcome = call(slot.operations.streams.mark, handle, slot.ordinal, mark.stream, unless_idle)
-    mark.handle = handle.value if outcome == DONE else 0
-    return outcome != FAILED
+    is_set = call(slot.operations.streams.mark, handle, slot.ordinal, mark.stream) == DONE
+    mark.handle = handle.value if is_set else 0
+    return is_set
 
 
 @helper

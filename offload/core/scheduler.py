@@ -24,7 +24,7 @@ from ..native import (
     libc,
 )
 from .contract import DECLINED, DONE, FAILED
-from .dispatch import check_all, execute, execute_all
+from .dispatch import execute, execute_all
 from .errors import fail, report_into
 from .marks import Mark, follow_mark, reach_mark, set_mark
 from .slots import open_device, slot_of
@@ -52,6 +52,7 @@ class Scheduler(Struct):
     is_callers_stream: bool  # the caller's next kernel must see our work, so none can be left to a worker
     follows_operands: bool
     submitted: int
+    has_failures: bool
     worker: Word  # its pthread_t, or 0
     backlog: Atomic  # the Tasks that the worker has yet to start
     work: libc.Semaphore  # posted for each of them, and once more to dismiss it
@@ -70,7 +71,7 @@ def _drain_stream(scheduler: Scheduler) -> bool:
 
 @compiled
 def _record_failure(scheduler: Scheduler, task: Task) -> int:
-    failures = at(FailureRecord, task.failures)
+    failures, scheduler.has_failures = at(FailureRecord, task.failures), True
     if not atomic_exchange(failures.is_claimed, 1):
         atomic_store(failures.code, report_into(failures.message, task.operation))
     _drain_stream(scheduler)  # a part may be running, and the operands are about to be let go
@@ -132,7 +133,7 @@ def _put_on_stream(scheduler: Scheduler, task: Task) -> int:
         if outcome != DONE:
             return outcome
     task.end.device, task.end.stream = scheduler.device, scheduler.stream
-    return DONE if set_mark(task.end, False) else FAILED
+    return DONE if set_mark(task.end) else FAILED
 
 
 @helper
@@ -171,7 +172,7 @@ def _start(scheduler: Scheduler, task: Task, may_wait: bool) -> int:
         if atomic_load(at(FailureRecord, task.failures).code):
             _drain_stream(scheduler)  # so that Tasks end in order
             return CANCELLED
-        if not (_await_dependencies(task) and check_all(transfers_of(task), task.transfers.count)):
+        if not _await_dependencies(task):
             return _record_failure(scheduler, task)
     outcome = _put_on_stream(scheduler, task) if _may_go_on_stream(scheduler, task) else DECLINED
     if outcome == DONE:
@@ -224,7 +225,7 @@ def _mark_operands(scheduler: Scheduler, task: Task) -> bool:
     for number in range(task.operand_streams.count if scheduler.follows_operands else 0):
         mark = operand_marks(task)[number]
         is_own = scheduler.has_stream and mark.device == scheduler.device and mark.stream == scheduler.stream
-        if not (is_own or set_mark(mark, True)):
+        if not (is_own or set_mark(mark)):
             return False
     return True
 

@@ -14,11 +14,12 @@ A fill has source strides of zero. In a *paged* Transfer the last axis visits th
 
 from typing import Annotated
 
-from ..native import Struct, Text, address_of, helper, words
+from ..native import Struct, Text, address_of, helper, product_overflows, words
 
 HOST = -1
 MAX_RANK = 64
 MAX_AXES = MAX_RANK + 1  # an array's axes, and the bytes of its item
+SIZE_LIMIT = 2**62  # sizes and addresses stay below it, so that the sum of two fits in a word
 
 PerAxis = Annotated[list[int], MAX_AXES]
 
@@ -50,6 +51,11 @@ class Transfer(Struct):
     extent: PerAxis
     dst: Side
     src: Side
+
+
+@helper
+def overflows(count: int, size: int) -> bool:
+    return product_overflows(count, size) != 0 or count * size >= SIZE_LIMIT
 
 
 @helper

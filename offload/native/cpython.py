@@ -6,12 +6,15 @@ from .functions import external, helper
 from .structs import Int32, Struct, at
 
 PyBool_FromLong = external("PyBool_FromLong")
+PyBytes_AsString = external("PyBytes_AsString")
 PyErr_Clear = external("PyErr_Clear")
+PyErr_NoMemory = external("PyErr_NoMemory")
 PyErr_Occurred = external("PyErr_Occurred")
 PyEval_RestoreThread = external("PyEval_RestoreThread")
 PyEval_SaveThread = external("PyEval_SaveThread")
 PyLong_AsLongLong = external("PyLong_AsLongLong")
 PyLong_FromLongLong = external("PyLong_FromLongLong")
+PyNumber_AsSsize_t = external("PyNumber_AsSsize_t")
 PyObject_GetAttr = external("PyObject_GetAttr")
 PySequence_GetItem = external("PySequence_GetItem")
 PySequence_Size = external("PySequence_Size")

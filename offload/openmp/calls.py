@@ -11,8 +11,19 @@ from ..core.checks import check
 from ..core.errors import fail, report
 from ..core.slots import open_device, slot_of
 from ..core.tasks import execute_or_add
-from ..core.transfer import HOST, MAX_RANK, Side, Transfer, begin, first_byte, normalise, place
-from ..native import Struct, Text, address_of, compiled, helper, local, product_overflows, static
+from ..core.transfer import (
+    HOST,
+    MAX_RANK,
+    SIZE_LIMIT,
+    Side,
+    Transfer,
+    begin,
+    first_byte,
+    normalise,
+    overflows,
+    place,
+)
+from ..native import Struct, Text, address_of, compiled, helper, local, static
 
 # Callers' cached machine code holds the layout of Call. Raise this when the layout changes.
 CALL_VERSION = 1
@@ -21,7 +32,6 @@ MEMCPY_RECT, MEMCPY, MEMSET, IS_ACCESSIBLE = range(4)
 
 BARE_ADDRESS = -1  # in place of an array's size
 UNREADABLE = -(2**63)  # in place of a value that is no integer of 64 bits
-_SIZE_LIMIT = 2**62
 
 
 class _EveryByte(Struct):
@@ -110,11 +120,6 @@ def _has_valid_lists(call: Call) -> bool:
     )
 
 
-@helper
-def _overflows(count: int, size: int) -> bool:
-    return product_overflows(count, size) != 0 or count * size >= _SIZE_LIMIT
-
-
 @compiled
 def _lay_out(side: Side, pointer: Pointer, call: Call, element_size: int, name: Text) -> bool:
     """Set one side's origin, offset and strides, or fail."""
@@ -144,14 +149,14 @@ def _lay_out(side: Side, pointer: Pointer, call: Call, element_size: int, name: 
             template = "on axis %ld of %s, the block needs a dimension of %lu, but it is %ld"
             return fail(EINVAL, template, axis, name, volume + (offset if is_array else 0), dimension)
         if (
-            _overflows(offset, stride)
-            or _overflows(volume, stride)
-            or (axis > 0 and _overflows(dimension, stride))
+            overflows(offset, stride)
+            or overflows(volume, stride)
+            or (axis > 0 and overflows(dimension, stride))
         ):
             return fail(EINVAL, "the sizes on axis %ld of %s overflow", axis, name)
         side.stride[call.num_dims - axis] = stride
         side.offset += offset * stride
-        if side.offset >= _SIZE_LIMIT:
+        if side.offset >= SIZE_LIMIT:
             return fail(EINVAL, "the offsets of %s overflow", name)
         reach += (volume - 1) * stride
         stride *= dimension
@@ -164,7 +169,7 @@ def _lay_out(side: Side, pointer: Pointer, call: Call, element_size: int, name: 
             name,
             pointer.nbytes,
         )
-    if not 0 < first_byte(side) < _SIZE_LIMIT:
+    if not 0 < first_byte(side) < SIZE_LIMIT:
         return fail(EINVAL, "the offsets lead %s to %#lx, which is no address", name, first_byte(side))
     return True
 

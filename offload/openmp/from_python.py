@@ -93,15 +93,17 @@ def _entry(_: int, arguments: list[int], count: int) -> int:
 
 
 def submit(routine: int, dst: Any, src: Any, *rest: Any) -> int:
-    """Perform a routine. The arguments after the first are those of `omp_target_memcpy_rect`.
-
-    The address of a Task may follow them; the caller then keeps the arrays, described, alive.
-    """
+    """Perform a routine. The arguments after the first are those of `omp_target_memcpy_rect`."""
     try:
         dst, src = as_pointer(dst), as_pointer(src)
     except (TypeError, ValueError):
         return refusal(routine)
-    result: int = builtin(_entry)(routine, dst, src, *rest)
+    return submit_read(routine, dst, src, *rest)
+
+
+def submit_read(*arguments: Any) -> int:
+    """`submit`, for pointers from `as_pointer`. A Task's address may follow the other arguments."""
+    result: int = builtin(_entry)(*arguments)
     if result < 0:
         raise exception_for(-result)
     return result

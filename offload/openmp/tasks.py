@@ -19,7 +19,7 @@ from ..queues.failures import Fate
 from ..queues.lanes import Event, Lane
 from .calls import MEMCPY, MEMCPY_RECT, MEMSET
 from .dependences import Dependence, DependenceTable
-from .from_python import refusal, submit
+from .from_python import refusal, submit_read
 
 _NAMES = {
     MEMCPY: b"omp_target_memcpy_async",
@@ -73,14 +73,17 @@ def _spawn(count: int, objects: DependObjects, routine: int, dst: Any, src: Any,
     except (TypeError, ValueError):
         return refusal(routine)
     task = Event(_NAMES[routine], Fate())
-    result = submit(routine, dst, src, *rest, task._address)
+    result = submit_read(routine, dst, src, *rest, task._address)
     if (result == 0) == (routine == MEMSET):  # a bad argument, or the question about the rank
         return result
     try:
         lane = _lane_for(*rest[-2:])
-        with _state.lock:
-            lane.submit(task, (dst, src), _state.dependences.predecessors(dependences))
-            _state.dependences.enter(dependences, task)
+        if not dependences:
+            lane.submit(task, (dst, src), None)
+        else:
+            with _state.lock:
+                lane.submit(task, (dst, src), _state.dependences.predecessors(dependences))
+                _state.dependences.enter(dependences, task)
     except OffloadError:
         return refusal(routine)
     tasks = _state.thread.tasks

@@ -1,37 +1,50 @@
 """Making sure that somebody hears of a queued operation's failure."""
 
-import ctypes
+import os
 import warnings
+import weakref
 from errno import ENOMEM
 
 from ..core.errors import OffloadError, OutOfMemoryError, read_message
 from ..core.tasks import FailureRecord
 
+_untold: dict[int, tuple[str, object]] = {}  # by the id of a Fate: its message, and a weak reference to it
+os.register_at_fork(after_in_child=_untold.clear)
 
-class Fate:
+
+def _warn(key: int) -> None:
+    if entry := _untold.pop(key, None):
+        warnings.warn(f"nobody waited for queued work that failed: {entry[0]}", RuntimeWarning, stacklevel=1)
+
+
+def warn_of_all_untold() -> None:
+    for key in list(_untold):
+        _warn(key)
+
+
+class Fate(FailureRecord):
     """What a run of operations shares: the first to fail cancels those after it."""
 
-    __slots__ = ("__weakref__", "address", "is_told", "record")
-
-    def __init__(self) -> None:
-        self.is_told = False
-        self.record = FailureRecord()
-        self.address = ctypes.addressof(self.record)
+    is_told = False
 
     @property
     def has_failed(self) -> bool:
-        return self.record.code[0] != 0
+        return self.code[0] != 0
+
+    def warn_when_dropped(self) -> None:
+        """Or at exit, unless somebody is told of the failure first."""
+        key = id(self)
+        _untold[key] = read_message(self.message), weakref.ref(self, lambda _: _warn(key))
+        if self.is_told:  # asked last, since another thread may be telling
+            _untold.pop(key, None)
+
+    def warn_now(self) -> None:
+        _warn(id(self))
+        self.is_told = True
 
     def tell(self, prefix: str = "") -> OffloadError:
         """The exception, which the caller raises."""
         self.is_told = True
-        kind = OutOfMemoryError if self.record.code[0] == ENOMEM else OffloadError
-        return kind(prefix + read_message(self.record.message))
-
-    def warn_unless_told(self) -> None:
-        if self.has_failed and not self.is_told:
-            warnings.warn(
-                f"nobody waited for queued work that failed: {self.tell()}", RuntimeWarning, stacklevel=1
-            )
-
-    __del__ = warn_unless_told
+        _untold.pop(id(self), None)
+        kind = OutOfMemoryError if self.code[0] == ENOMEM else OffloadError
+        return kind(prefix + read_message(self.message))

@@ -8,11 +8,10 @@ import contextlib
 import os
 import threading
 import time
-import weakref
 from typing import TYPE_CHECKING
 
 from ..core import allocation
-from .failures import Fate
+from .failures import warn_of_all_untold
 
 if TYPE_CHECKING:
     from .lanes import Lane
@@ -27,7 +26,6 @@ class _Janitor:
         self.is_running = False
         # For each Lane that may have work or a worker: how much it had been given, and since when.
         self.watched: dict[Lane, tuple[int, float]] = {}
-        self.failed: weakref.WeakSet[Fate] = weakref.WeakSet()
 
 
 _state = _Janitor()
@@ -46,10 +44,6 @@ def watch(lane: "Lane") -> None:
 def forget(lane: "Lane") -> None:
     with _state.lock:
         _state.watched.pop(lane, None)
-
-
-def warn_at_exit(fate: Fate) -> None:
-    _state.failed.add(fate)
 
 
 def _visit_lanes() -> None:
@@ -90,5 +84,4 @@ def _at_exit() -> None:
     for lane in _state.watched.copy():
         lane.finish()
         lane.rest()
-    for fate in list(_state.failed):
-        fate.warn_unless_told()
+    warn_of_all_untold()

@@ -5,13 +5,14 @@
 
 import bisect
 import ctypes
+import functools
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from errno import EINTR, EIO
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..core.errors import fail, last_exception, report_into
 from ..core.marks import drop_mark
@@ -19,34 +20,56 @@ from ..core.registry import Target
 from ..core.scheduler import Scheduler, await_start, dismiss_worker, state_of, submit
 from ..core.slots import open_slot
 from ..core.tasks import BROKEN, CANCELLED, FINISHED, WAITING, FailureRecord, Task, add_dependency, empty_task
-from ..native import at, atomic_store, builtin, compiled
-from ..native.cpython import PyBool_FromLong, PyEval_RestoreThread, PyEval_SaveThread, PyLong_AsLongLong
+from ..native import at, atomic_load, atomic_store, builtin, compiled, libc, size_of
+from ..native.cpython import (
+    PyBytes_AsString,
+    PyErr_NoMemory,
+    PyEval_RestoreThread,
+    PyEval_SaveThread,
+    PyLong_AsLongLong,
+    PyLong_FromLongLong,
+)
 from . import janitor
 from .failures import Fate
+
+_REFUSED, _QUEUED, _INTERRUPTED = range(3)
+
+
+@compiled
+def _new_task_entry(_: int, arguments: list[int], count: int) -> int:
+    """The arguments are the operation's name, as bytes, and a Fate's address."""
+    address = libc.calloc(1, size_of(Task))
+    if not address:
+        return PyErr_NoMemory()
+    task = at(Task, address)
+    task.operation, task.failures = PyBytes_AsString(arguments[0]), PyLong_AsLongLong(arguments[1])
+    return PyLong_FromLongLong(address)
+
+
+@compiled
+def _free_task_entry(_: int, arguments: list[int], count: int) -> int:
+    task = at(Task, PyLong_AsLongLong(arguments[0]))
+    empty_task(task)
+    drop_mark(task.end)
+    libc.free(task)
+    return PyLong_FromLongLong(0)
 
 
 @compiled
 def _submit_entry(_: int, arguments: list[int], count: int) -> int:
     """The arguments are the addresses of a Scheduler, a Task, and the Tasks that it depends on."""
-    scheduler, task = (
-        at(Scheduler, PyLong_AsLongLong(arguments[0])),
-        at(Task, PyLong_AsLongLong(arguments[1])),
-    )
+    scheduler = at(Scheduler, PyLong_AsLongLong(arguments[0]))
+    task = at(Task, PyLong_AsLongLong(arguments[1]))
     for number in range(2, count):
         if not add_dependency(task, PyLong_AsLongLong(arguments[number])):
-            return PyBool_FromLong(False)
+            return PyLong_FromLongLong(_REFUSED)
     thread = PyEval_SaveThread()  # a launch waits if the driver's own queue is full
-    is_queued = submit(scheduler, task)
+    outcome = _QUEUED if submit(scheduler, task) else _REFUSED
     PyEval_RestoreThread(thread)
-    return PyBool_FromLong(is_queued)
-
-
-@compiled
-def _discard_entry(_: int, arguments: list[int], count: int) -> int:
-    task = at(Task, PyLong_AsLongLong(arguments[0]))
-    empty_task(task)
-    drop_mark(task.end)
-    return PyBool_FromLong(True)
+    is_interrupted = (
+        atomic_load(at(FailureRecord, task.failures).code) == EINTR and scheduler.is_callers_stream
+    )
+    return PyLong_FromLongLong(_INTERRUPTED if outcome == _QUEUED and is_interrupted else outcome)
 
 
 @compiled
@@ -58,22 +81,36 @@ def _abandon(task: Task) -> None:
     atomic_store(task.state, BROKEN)
 
 
+class _Entries:
+    @functools.cached_property
+    def new_task(self) -> Callable[..., Any]:
+        # Compiling takes a lock, so it cannot wait for the first finaliser.
+        self.free_task, self.submit = builtin(_free_task_entry), builtin(_submit_entry)
+        return builtin(_new_task_entry)
+
+
+_entries = _Entries()
+
+
 class Event:
     """One queued operation."""
 
-    __slots__ = ("__weakref__", "_address", "_discard", "_fate", "_lane", "_number", "_task")
+    __slots__ = ("__weakref__", "_address", "_fate", "_lane", "_number", "_operation")
     _lane: "Lane"
     _number: int
 
     def __init__(self, operation: bytes, fate: Fate) -> None:
-        self._discard = builtin(_discard_entry)  # compiling takes a lock, so it cannot wait for the finaliser
-        self._fate = fate
-        self._task = Task(operation, fate.address)
-        self._address = ctypes.addressof(self._task)
+        self._operation, self._fate = operation, fate
+        self._address: int = _entries.new_task(operation, ctypes.addressof(fate))
 
-    def __del__(self) -> None:
+    def __del__(self, entries: _Entries = _entries) -> None:
+        """The default argument outlives this module's names."""
         if hasattr(self, "_address"):
-            self._discard(self._address)
+            entries.free_task(self._address)
+
+    @property
+    def _task(self) -> Task:
+        return at(Task, self._address)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an Event cannot be pickled or copied")
@@ -104,9 +141,12 @@ class Event:
         """Return when the operation is complete. Raises OffloadError if it failed or was cancelled."""
         state = self._finish()
         if state == CANCELLED:
-            raise self._fate.tell(f"{self._task.operation.decode()}: cancelled by an earlier failure: ")
+            raise self._fate.tell(f"{self._operation.decode()}: cancelled by an earlier failure: ")
         if state == BROKEN:
             raise self._fate.tell()
+
+
+Dependencies = Event | Iterable[Event] | None
 
 
 class Lane:
@@ -127,8 +167,10 @@ class Lane:
         self.retired = 0  # the Events numbered below it are over
         self.is_closed = self._is_watched = False
         self._is_callers_stream = stream is not None
-        if stream is None and target.has_streams:
-            stream = self._own_stream = target.plugin.create_stream(target.ordinal)
+        if target.has_streams:
+            target.plugin.prepare_for_queues(target.ordinal)
+            if stream is None:
+                stream = self._own_stream = target.plugin.create_stream(target.ordinal)
         self.scheduler = Scheduler(
             device=target.number,
             has_stream=stream is not None,
@@ -136,37 +178,48 @@ class Lane:
             is_callers_stream=self._is_callers_stream,
             follows_operands=follows_operands,
         )
-        self._address, self._submit = ctypes.addressof(self.scheduler), builtin(_submit_entry)
+        self._address = ctypes.addressof(self.scheduler)
         _lanes.add(self)
 
-    def submit(self, event: Event, operands: object, depends_on: Sequence[Event]) -> Event:
+    def _checked(self, depends_on: Dependencies) -> tuple[Event, ...]:
+        events = (depends_on,) if isinstance(depends_on, Event) else tuple(depends_on or ())
+        for event in events:
+            if not isinstance(event, Event):
+                raise TypeError(f"depends_on holds {event!r}, which is not an offload.Event")
+            # The Scheduler would wait too, but deaf to Ctrl-C.
+            while self._is_callers_stream and not await_start(event._task):
+                pass
+        return events
+
+    def submit(self, event: Event, operands: object, depends_on: Dependencies) -> Event:
         """Start an Event whose Task has been filled in."""
-        earlier = [each._address for each in depends_on] if depends_on else ()
-        if earlier and self._is_callers_stream:  # the Scheduler would wait too, but deaf to Ctrl-C
-            for each in depends_on:
-                while not await_start(each._task):
-                    pass
+        earlier: Iterable[int] = ()
+        if depends_on is not None:
+            depends_on = self._checked(depends_on)
+            earlier = [each._address for each in depends_on]
         with self._lock:
             if self.is_closed:
-                raise ValueError(f"{event._task.operation.decode()}: the queue is closed")
+                raise ValueError(f"{event._operation.decode()}: the queue is closed")
             if not self._is_watched:
                 janitor.watch(self)
                 self._is_watched = True
             event._lane, event._number = self, self.scheduler.submitted
             self._pending[event._number] = event, operands, depends_on
-            if not self._submit(self._address, event._address, *earlier):
+            outcome = _entries.submit(self._address, event._address, *earlier)
+            if outcome == _REFUSED:
                 del self._pending[event._number]
-                raise last_exception(event._task.operation.decode())
-        if self._is_callers_stream and event._fate.record.code[0] == EINTR and not event._fate.is_told:
+                raise last_exception(event._operation.decode())
+        if outcome == _INTERRUPTED:
             raise KeyboardInterrupt from event._fate.tell()
         return event
 
     def retire(self, end: int) -> None:
         """Let go of the operands of the Events numbered below `end`, which are over."""
+        has_failures = self.scheduler.has_failures
         for number in range(self.retired, end):
             entry = self._pending.pop(number, None)
-            if entry and entry[0]._fate.has_failed:
-                janitor.warn_at_exit(entry[0]._fate)
+            if has_failures and entry and entry[0]._fate.has_failed:
+                entry[0]._fate.warn_when_dropped()
         self.retired = max(self.retired, end)
 
     def _is_running(self, number: int) -> bool:

@@ -2,7 +2,6 @@
 
 import ctypes
 import operator
-from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -15,10 +14,8 @@ from ..core import registry
 from ..core.registry import Target
 from ..core.slots import open_slot
 from .failures import Fate
-from .lanes import Event, Lane
+from .lanes import Dependencies, Event, Lane
 from .rectangles import add_copy2d, add_fill2d, add_memcpy2d, add_memset2d
-
-Dependencies = Event | Iterable[Event] | None
 
 _CAPABILITIES = {"memcpy2d": "strided", "copy2d": "strided", "memset2d": "fill", "fill2d": "fill"}
 _HANDLE_ATTRIBUTES = ("cuda_stream", "ptr", "handle")  # PyTorch's, CuPy's and numba's
@@ -59,14 +56,6 @@ def _place_of_stream(stream: Any, device: int | None) -> tuple[Target, int]:
     return registry.target(registry.gpu_number(ordinal)), handle
 
 
-def _events(depends_on: Dependencies) -> tuple[Event, ...]:
-    events = (depends_on,) if isinstance(depends_on, Event) else tuple(depends_on or ())
-    for event in events:
-        if not isinstance(event, Event):
-            raise TypeError(f"depends_on holds {event!r}, which is not an offload.Event")
-    return events
-
-
 class Queue:
     """Runs copies in order, while the caller goes on. Leaving a `with` block, or `close`, waits for them.
 
@@ -98,18 +87,15 @@ class Queue:
             self._fate = Fate()
         return Event(operation, self._fate)
 
-    def _submit(self, event: Event, operands: object, depends_on: Dependencies) -> Event:
-        return self._lane.submit(event, operands, () if depends_on is None else _events(depends_on))
-
     def copy(self, dst: Any, src: Any, *, depends_on: Dependencies = None) -> Event:
         """As `offload.copy`."""
         event = self._new_event(b"copy")
-        return self._submit(event, add_copy(event._address, dst, src), depends_on)
+        return self._lane.submit(event, add_copy(event._address, dst, src), depends_on)
 
     def fill(self, dst: Any, value: Any, *, depends_on: Dependencies = None) -> Event:
         """As `offload.fill`. A value in a NumPy array is read at once."""
         event = self._new_event(b"fill")
-        return self._submit(event, add_fill(event._address, dst, value), depends_on)
+        return self._lane.submit(event, add_fill(event._address, dst, value), depends_on)
 
     def copy_indexed(
         self,
@@ -123,7 +109,7 @@ class Queue:
     ) -> Event:
         """As `offload.copy_indexed`. The indices are read at once."""
         event = self._new_event(b"copy_indexed")
-        return self._submit(
+        return self._lane.submit(
             event, copy_pages(event._address, dst, src, dst_index, src_index, axis), depends_on
         )
 
@@ -132,11 +118,11 @@ class Queue:
         if not isinstance(plan, Plan):
             raise TypeError(f"run: {type(plan).__name__!r} is not a Plan; make one with `offload.plan`")
         event = self._new_event(b"plan")
-        return self._submit(event, run_plan(plan, event._address), depends_on)
+        return self._lane.submit(event, run_plan(plan, event._address), depends_on)
 
     def barrier(self, *, depends_on: Dependencies = None) -> Event:
         """Copy nothing. On a caller's stream, its Event follows earlier kernels, and later ones follow it."""
-        return self._submit(self._new_event(b"barrier"), None, depends_on)
+        return self._lane.submit(self._new_event(b"barrier"), None, depends_on)
 
     def memcpy2d(
         self,
@@ -151,7 +137,9 @@ class Queue:
     ) -> Event:
         """Copy `height` rows of `width` bytes between arrays or addresses. The pitches are in bytes."""
         event, sizes = self._new_event(b"memcpy2d"), (width, height, dst_pitch, src_pitch)
-        return self._submit(event, add_memcpy2d(event._address, self._device, dst, src, *sizes), depends_on)
+        return self._lane.submit(
+            event, add_memcpy2d(event._address, self._device, dst, src, *sizes), depends_on
+        )
 
     def copy2d(
         self,
@@ -167,7 +155,7 @@ class Queue:
     ) -> Event:
         """`memcpy2d` in elements: of `dtype`, which two addresses need, or else of the arrays."""
         event, sizes = self._new_event(b"copy2d"), (width, height, dst_pitch, src_pitch)
-        return self._submit(
+        return self._lane.submit(
             event, add_copy2d(event._address, self._device, dst, src, dtype, *sizes), depends_on
         )
 
@@ -177,7 +165,7 @@ class Queue:
         """Set `height` rows of `width` bytes to the low byte of `value`. The pitch is in bytes."""
         event = self._new_event(b"memset2d")
         operands = add_memset2d(event._address, self._device, dst, value, width, height, pitch)
-        return self._submit(event, operands, depends_on)
+        return self._lane.submit(event, operands, depends_on)
 
     def fill2d(
         self,
@@ -196,7 +184,7 @@ class Queue:
         """
         event = self._new_event(b"fill2d")
         operands = add_fill2d(event._address, self._device, dst, pattern, dtype, width, height, pitch)
-        return self._submit(event, operands, depends_on)
+        return self._lane.submit(event, operands, depends_on)
 
     def supports(self, operation: str) -> bool:
         """Whether the device's plugin has this 2-D operation natively. It works either way."""
@@ -229,4 +217,4 @@ class Queue:
             self.close()
         else:
             self._lane.close()
-            self._fate.warn_unless_told()
+            self._fate.warn_now()

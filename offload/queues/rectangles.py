@@ -14,11 +14,18 @@ from ..arrays.views import View, read_view
 from ..core.errors import fail, last_exception
 from ..core.locating import place_address
 from ..core.tasks import Task, add_stream, add_transfer
-from ..core.transfer import Side, Transfer, add_axis, begin, normalise, place
-from ..native import Struct, Text, at, builtin, compiled, helper, local
-from ..native.cpython import PyBool_FromLong, PyLong_AsLongLong, is_int
+from ..core.transfer import Side, Transfer, add_axis, begin, normalise, overflows, place
+from ..native import Struct, Text, address_of, at, builtin, compiled, helper, local, words
+from ..native.cpython import PyBool_FromLong, PyErr_Occurred, PyLong_AsLongLong, PyNumber_AsSsize_t, is_int
 
-_PATTERN = -1  # in place of the source's pitch: it is one element
+
+class _Sizes(Struct):
+    element: int  # in bytes; the others count elements
+    width: int
+    height: int
+    dst_pitch: int
+    src_pitch: int
+    is_fill: bool
 
 
 class _Rows(Struct):
@@ -70,47 +77,56 @@ def _place(side: Side, task: Task, given: int, rows: _Rows, device: int, is_dst:
     return _require_within(view, rows, name) and add_stream(task, view.device, view.stream)
 
 
+@helper
+def _measure(rows: _Rows, element: int, width: int, height: int, pitch: int, name: Text) -> bool:
+    if width > pitch:
+        return fail(EINVAL, "the width, %ld, is greater than the pitch of %s, %ld", width, name, pitch)
+    if overflows(pitch, element) or overflows(height, pitch * element):
+        return fail(EINVAL, "%ld rows at a pitch of %ld are too large for any memory", height, pitch)
+    rows.width, rows.height, rows.pitch = element * width, height, element * pitch
+    return True
+
+
+@compiled
+def _add_rectangle(task: Task, device: int, dst: int, src: int, sizes: _Sizes) -> bool:
+    element, width, height = sizes.element, sizes.width, sizes.height
+    if width < 0 or height < 0:
+        return fail(EINVAL, "the width is %ld and the height %ld; neither may be negative", width, height)
+    transfer, dst_rows, src_rows = local(Transfer), local(_Rows), local(_Rows)
+    src_rows.width, src_rows.height, src_rows.pitch = element, 1, 0
+    if not _measure(dst_rows, element, width, height, sizes.dst_pitch, "dst"):
+        return False
+    if not (sizes.is_fill or _measure(src_rows, element, width, height, sizes.src_pitch, "src")):
+        return False
+    if dst_rows.width == 0 or height == 0:
+        return True
+    begin(transfer, element)
+    add_axis(transfer, width, element, 0 if sizes.is_fill else element)
+    add_axis(transfer, height, dst_rows.pitch, src_rows.pitch)
+    if not _place(transfer.dst, task, dst, dst_rows, device, True, "dst"):
+        return False
+    if not _place(transfer.src, task, src, src_rows, device, False, "src"):
+        return False
+    normalise(transfer, transfer.dst)
+    return add_transfer(task, transfer)
+
+
 @compiled
 def _entry(_: int, arguments: list[int], count: int) -> int:
-    """The arguments are a Task, a device, dst, src, an element's size, and the four sizes in elements."""
+    """The arguments are a Task, a device, dst, src, and the integers of _Sizes. A fill has no `src_pitch`."""
     task, device = at(Task, PyLong_AsLongLong(arguments[0])), PyLong_AsLongLong(arguments[1])
-    element, width = PyLong_AsLongLong(arguments[4]), PyLong_AsLongLong(arguments[5])
-    height, src_pitch = PyLong_AsLongLong(arguments[6]), PyLong_AsLongLong(arguments[8])
-    transfer, dst, src = local(Transfer), local(_Rows), local(_Rows)
-    dst.width, dst.height, dst.pitch = element * width, height, element * PyLong_AsLongLong(arguments[7])
-    begin(transfer, element)
-    if src_pitch == _PATTERN:
-        src.width, src.height, src.pitch = element, 1, 0
-        add_axis(transfer, width, element, 0)
-    else:
-        src.width, src.height, src.pitch = dst.width, height, element * src_pitch
-        add_axis(transfer, width, element, element)
-    add_axis(transfer, height, dst.pitch, src.pitch)
-    if not (
-        _place(transfer.dst, task, arguments[2], dst, device, True, "dst")
-        and _place(transfer.src, task, arguments[3], src, device, False, "src")
-    ):
-        return PyBool_FromLong(False)
-    normalise(transfer, transfer.dst)
-    return PyBool_FromLong(add_transfer(task, transfer))
+    sizes = local(_Sizes)
+    for number in range(4, count):
+        words(address_of(sizes))[number - 4] = PyNumber_AsSsize_t(arguments[number], 0)
+        if PyErr_Occurred():
+            return 0
+    sizes.is_fill = count < 9
+    return PyBool_FromLong(_add_rectangle(task, device, arguments[2], arguments[3], sizes))
 
 
-def _add(operation: str, task: int, device: int, dst: Any, src: Any, element: int, *sizes: int) -> object:
-    """The sizes are the width, the height, the pitch of dst and, unless src is a pattern, that of src."""
-    width, height, *pitches = map(operator.index, sizes)
-    if width < 0 or height < 0:
-        raise ValueError(
-            f"{operation}: the width is {width} and the height {height}; neither may be negative"
-        )
-    for name, pitch in zip(("dst", "src"), pitches, strict=False):
-        if width > pitch:
-            raise ValueError(f"{operation}: the width, {width}, is greater than the pitch of {name}, {pitch}")
-        if element * pitch * height >= 2**62:
-            raise ValueError(f"{operation}: {height} rows at a pitch of {pitch} are too large for any memory")
-    if element and width and height:
-        src_pitch = pitches[1] if len(pitches) > 1 else _PATTERN
-        if not builtin(_entry)(task, device, dst, src, element, width, height, pitches[0], src_pitch):
-            raise last_exception(operation)
+def _add(operation: str, task: int, device: int, dst: Any, src: Any, *sizes: int) -> object:
+    if not builtin(_entry)(task, device, dst, src, *sizes):
+        raise last_exception(operation)
     return dst, src
 
 

@@ -41,7 +41,6 @@ cuPointerGetAttributes = TABLE.entry("cuPointerGetAttributes")
 cuStreamCreateWithPriority = TABLE.entry("cuStreamCreateWithPriority")
 cuStreamDestroy = TABLE.entry("cuStreamDestroy_v2")
 cuStreamGetCtx = TABLE.entry("cuStreamGetCtx")
-cuStreamQuery = TABLE.entry("cuStreamQuery")
 cuStreamSynchronize = TABLE.entry("cuStreamSynchronize")
 cuStreamWaitEvent = TABLE.entry("cuStreamWaitEvent")
 

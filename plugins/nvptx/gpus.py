@@ -29,8 +29,9 @@ class Gpu(Struct):
     rows_kernel: int  # 0 if kernels cannot be loaded
     fill_kernel: int
     single_block_kernels: Annotated[list[int], max(SINGLE_BLOCK_KERNELS) + 1]  # by unit
+    trickle_kernels: Annotated[list[int], max(SINGLE_BLOCK_KERNELS) + 1]
     optional_kernels: Annotated[list[int], len(OPTIONAL_KERNELS)]
-    side_stream: int  # for queued copies that a worker waits for; the default stream if none could be made
+    side_stream: int  # for queued copies that a worker waits for; 0, the default, if none could be made
     spare_events: _SpareEvents
     upload: Ring
     download: Ring

@@ -9,6 +9,7 @@ from offload.core.transfer import (
     Transfer,
     Walk,
     advance,
+    byte_count,
     clone_into,
     first_byte,
     is_paged,
@@ -36,7 +37,14 @@ from .kernels.tiles import TileShape
 from .modules import load_optional_kernels
 from .pointers import DEVICE, DEVICE_UNMAPPED, RING_SLOT
 from .ring import SLOT_BYTES, is_ready
-from .shapes import first_tile_kernel, shape_fill, shape_pages, shape_rows, shape_tiles
+from .shapes import (
+    first_tile_kernel,
+    shape_fill,
+    shape_pages,
+    shape_rows,
+    shape_tiles,
+    should_trickle,
+)
 from .tuning import TUNING
 
 _SPARE_GROUPS = 4096  # idle groups of threads that cost less than another launch
@@ -53,14 +61,19 @@ def has_many_pages(transfer: Transfer) -> bool:
     return is_paged(transfer) and transfer.extent[transfer.rank - 1] > TUNING.many_pages
 
 
+@helper
+def missing_kernel(gpu: Gpu, transfer: Transfer) -> int:
+    """The place in OPTIONAL_KERNELS of one that is wanted but not loaded yet, or -1."""
+    first = PAGES_KERNEL_NUMBER if has_many_pages(transfer) else first_tile_kernel(transfer)
+    return first if first >= 0 and gpu.rows_kernel and not gpu.optional_kernels[first] else -1
+
+
 @compiled
 def prepare_kernels(gpu: Gpu, transfers: Transfer, count: int) -> None:
     """Loading takes the GIL, so it must come before any lock that the GIL's holder may be waiting for."""
     for number in range(count):
-        first = (
-            PAGES_KERNEL_NUMBER if has_many_pages(transfers[number]) else first_tile_kernel(transfers[number])
-        )
-        if first >= 0 and gpu.rows_kernel and not gpu.optional_kernels[first]:
+        first = missing_kernel(gpu, transfers[number])
+        if first >= 0:
             load_optional_kernels(gpu, first)
 
 
@@ -147,13 +160,19 @@ def _stored_size(shape: RowShape) -> int:
     return address_of(shape.axes[shape.rank]) - address_of(shape)
 
 
+@helper
+def _is_short(shape: RowShape) -> bool:
+    """Whether it fits in a SingleBlock's share of the parameters."""
+    return size_of(SingleBlock) - size_of(RowShape) + _stored_size(shape) <= SINGLE_BLOCK_BYTES
+
+
 @compiled
 def _flush(gpu: Gpu, batch: _Batch) -> bool:
     if batch.count == 0:
         return True
     table, first, single = address_of(batch.table), batch.blocks[0], local(SingleBlock)
     shape = at(RowShape, table + first.shape_at)
-    if batch.count == 1 and _stored_size(shape) + 2 * size_of(Word) <= SINGLE_BLOCK_BYTES:
+    if batch.count == 1 and _is_short(shape):
         single.dst, single.src = first.dst, first.src
         move_bytes(single.shape, shape, _stored_size(shape))
         kernel, parameter = gpu.single_block_kernels[shape.unit], address_of(single)
@@ -163,6 +182,20 @@ def _flush(gpu: Gpu, batch: _Batch) -> bool:
     launched = _launch(kernel, batch.widest, batch.count, parameter, batch.stream)
     _clear(batch)
     return launched
+
+
+@helper
+def _try_trickle(gpu: Gpu, box: Transfer, stream: int) -> int:
+    block = local(SingleBlock)
+    shape_rows(block.shape, box)
+    kernel = gpu.trickle_kernels[block.shape.unit]
+    if not (kernel and _is_short(block.shape)):
+        return DECLINED
+    in_flight = TUNING.upload_in_flight if box.src.memory < DEVICE else TUNING.download_in_flight
+    groups = ceil_div(block.shape.threads * in_flight, byte_count(box) * THREADS)
+    block.dst, block.src = first_byte(box.dst), first_byte(box.src)
+    block.turns = ceil_div(block.shape.threads, groups * THREADS)
+    return DONE if _launch(kernel, groups, 1, address_of(block), stream) else FAILED
 
 
 @helper
@@ -204,8 +237,6 @@ def _suits_copy_engine(row: Transfer, is_alone: bool) -> bool:
     """It starts sooner than a kernel, but has half the speed on a slot, which is in the CPU's caches."""
     if row.extent[0] <= TUNING.small_bytes:
         return is_alone
-    if row.is_queued and TUNING.queued_engine and min(row.dst.memory, row.src.memory) < DEVICE:
-        return is_alone or row.extent[0] >= TUNING.engine_bytes
     return row.extent[0] >= TUNING.engine_bytes and RING_SLOT not in (row.dst.memory, row.src.memory)
 
 
@@ -223,7 +254,10 @@ def _add(gpu: Gpu, batch: _Batch, transfer: Transfer, is_alone: bool) -> bool:
         if first_kernel >= 0 and gpu.optional_kernels[first_kernel] > 0:
             added = _launch_tiles(gpu, box, first_kernel, batch.stream)
         else:
-            outcome = _try_pages(gpu, box, batch.stream) if batch.may_wait else DECLINED
+            if should_trickle(box):
+                outcome = _try_trickle(gpu, box, batch.stream)
+            else:
+                outcome = _try_pages(gpu, box, batch.stream) if batch.may_wait else DECLINED
             added = _add_rows(gpu, batch, box) if outcome == DECLINED else outcome == DONE
         if not added:
             return False

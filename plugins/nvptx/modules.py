@@ -8,7 +8,7 @@ from offload.native import callback
 
 from . import driver
 from .gpus import Gpu
-from .kernels import FILL_KERNEL, OPTIONAL_KERNELS, ROWS_KERNEL, SINGLE_BLOCK_KERNELS
+from .kernels import FILL_KERNEL, OPTIONAL_KERNELS, ROWS_KERNEL, SINGLE_BLOCK_KERNELS, TRICKLE_KERNELS
 from .kernels.emitter import Kernel, to_ptx
 from .kernels.tiles import TILE_FORMS
 
@@ -32,6 +32,12 @@ def load_rows_kernels(gpu: Gpu) -> None:
         gpu.rows_kernel, gpu.fill_kernel, *single_block = handles
         for unit, handle in zip(SINGLE_BLOCK_KERNELS, single_block, strict=True):
             gpu.single_block_kernels[unit] = handle
+
+
+def load_trickle_kernels(gpu: Gpu) -> None:
+    if gpu.rows_kernel and not any(gpu.trickle_kernels):
+        for unit, handle in zip(TRICKLE_KERNELS, _load([*TRICKLE_KERNELS.values()]) or (), strict=False):
+            gpu.trickle_kernels[unit] = handle
 
 
 @callback

@@ -11,10 +11,10 @@ from offload.native import Word, address_of, libc
 
 from . import driver, routes
 from .gpus import GPUS, MAX_GPUS, current, drain
-from .modules import load_rows_kernels
+from .modules import load_rows_kernels, load_trickle_kernels
 from .operations import operations
 from .pointers import Attributes, read_attributes
-from .ring import create_stream
+from .ring import new_stream
 from .tuning import TUNING
 
 _AFTER_FORK = "CUDA does not survive a fork; start processes with multiprocessing's 'spawn' method"
@@ -72,9 +72,7 @@ class NvptxPlugin(Plugin):
         gpu.context = gpu.context or primary_context
         with current(gpu.context):
             load_rows_kernels(gpu)
-            side_stream = Word()
-            is_made = create_stream(side_stream) == driver.CUDA_SUCCESS
-            gpu.side_stream = side_stream.value if is_made else driver.CU_STREAM_LEGACY
+            gpu.side_stream = new_stream()
         GPUS.last_opened = ordinal
         address_of(drain)  # compiling takes a lock, so it cannot wait for the first finaliser
         return operations()
@@ -115,6 +113,10 @@ class NvptxPlugin(Plugin):
 
     def free_pinned(self, ordinal: int, address: int) -> None:
         self._free(ordinal, driver.cuMemFreeHost, address)
+
+    def prepare_for_queues(self, ordinal: int) -> None:
+        with current(GPUS.by_ordinal[ordinal].context):
+            load_trickle_kernels(GPUS.by_ordinal[ordinal])
 
     def create_stream(self, ordinal: int) -> int:
         with current(GPUS.by_ordinal[ordinal].primary_context):

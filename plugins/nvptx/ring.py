@@ -40,8 +40,9 @@ def _made(result: int, handle: Word) -> int:
 
 
 @helper
-def create_stream(new: Word) -> int:
-    return driver.cuStreamCreateWithPriority(new, CU_STREAM_NON_BLOCKING, TOP_PRIORITY)
+def new_stream() -> int:
+    new = local(Word)
+    return _made(driver.cuStreamCreateWithPriority(new, CU_STREAM_NON_BLOCKING, TOP_PRIORITY), new)
 
 
 @helper
@@ -49,8 +50,7 @@ def is_ready(ring: Ring, slot: Slot) -> bool:
     """Get what the slot still lacks. Pinning takes 0.5 ms a MiB, so small copies stop at the first slot."""
     new = local(Word)
     for number in range(2):
-        if not ring.streams[number]:
-            ring.streams[number] = _made(create_stream(new), new)
+        ring.streams[number] = ring.streams[number] or new_stream()
     slot.event = slot.event or _made(driver.cuEventCreate(new, CU_EVENT_DISABLE_TIMING), new)
     slot.pinned = slot.pinned or _made(driver.cuMemHostAlloc(new, SLOT_BYTES, PINNED_FOR_EVERY_GPU), new)
     slot.legs = slot.legs or libc.malloc(2 * MAX_PARTS * size_of(Transfer))

@@ -18,7 +18,7 @@ from offload.native import Text, compiled, helper
 
 from .gpus import Gpu
 from .kernels.rows import LONGEST_PATTERN, SKEWED
-from .launch import can_launch, has_many_pages
+from .launch import can_launch, has_many_pages, missing_kernel
 from .pitched import pitched_rank
 from .pointers import CPU_ONLY, DEVICE, PAGEABLE, PINNED
 from .shapes import unit_for
@@ -91,9 +91,12 @@ def _choose_for_pinned(transfer: Transfer, is_one_call: bool) -> int:
 
     if is_narrow and nbytes // run >= TUNING.narrow_rows:
         return _take(STAGED, transfer, "the bus is slow for narrow rows, so threads pack them")
-    # A kernel that waits for the bus would keep the caller's own from running beside a queued copy.
-    if transfer.is_queued and TUNING.queued_engine and nbytes >= TUNING.engine_bytes:
-        suits_driver = transfer.extent[0] >= TUNING.queued_driver_width
+    if (
+        transfer.is_queued
+        and transfer.extent[0] >= TUNING.queued_engine_width
+        and nbytes >= TUNING.trickle_bytes
+    ):
+        suits_driver = abs(host.stride[1]) < TUNING.driver_download_pitch
     if is_one_call and suits_driver:
         return _take(DRIVER, transfer, "wide rows of pinned memory")
     if is_wasteful:
@@ -170,5 +173,6 @@ def route_on_stream(gpu: Gpu, transfer: Transfer, is_alone: bool, insists: bool)
         return DECLINE
     if route == DRIVER and is_alone:
         return DRIVER
-    is_best = route == KERNEL and not has_many_pages(transfer)
+    # Listing pages in memory waits for the last list's launch, and loading a kernel may wait for all.
+    is_best = route == KERNEL and not has_many_pages(transfer) and missing_kernel(gpu, transfer) < 0
     return KERNEL if is_best or (insists and can_launch(gpu, transfer)) else DECLINE

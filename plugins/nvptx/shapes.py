@@ -15,8 +15,17 @@ from offload.core.transfer import (
 from offload.native import address_of, compiled, helper, move_bytes
 
 from .kernels.axes import THREADS, UNITS, Axis
-from .kernels.rows import FILL_WORD, SKEWED, SKEWED_WORD, FillBlock, PagedBlock, RowShape, most_repeats
+from .kernels.rows import (
+    FILL_WORD,
+    SKEWED,
+    SKEWED_WORD,
+    FillBlock,
+    PagedBlock,
+    RowShape,
+    most_repeats,
+)
 from .kernels.tiles import TILE_FORMS, TileShape, tile_along, tile_items
+from .pointers import DEVICE, PINNED
 from .tuning import TUNING
 
 
@@ -33,6 +42,14 @@ def _aligned_unit(transfer: Transfer) -> int:
 def unit_for(transfer: Transfer) -> int:
     unit = _aligned_unit(transfer)
     return SKEWED if unit < TUNING.skewed_below_unit and transfer.extent[0] >= TUNING.skewed_width else unit
+
+
+@helper
+def should_trickle(box: Transfer) -> bool:
+    is_across_bus = PINNED <= min(box.dst.memory, box.src.memory) < DEVICE
+    return (
+        box.is_queued != 0 and is_across_bus and not is_paged(box) and byte_count(box) >= TUNING.trickle_bytes
+    )
 
 
 @helper
@@ -82,7 +99,8 @@ def _spread_rows(shape: RowShape, box: Transfer) -> None:
     for number in range(shape.rank):
         inner *= shape.axes[number].extent
     steps = shape.repeated.extent
-    shape.repeats = repeats = min(1 + inner * steps // TUNING.busy_threads, most_repeats(shape.unit))
+    busy_threads = THREADS if should_trickle(box) else TUNING.busy_threads
+    shape.repeats = repeats = min(1 + inner * steps // busy_threads, most_repeats(shape.unit))
     # Enough lanes that a group of threads covers adjacent memory at each step.
     shape.lane_bits = _ceil_log2(min(ceil_div(THREADS, inner), ceil_div(steps, repeats)))
     shape.threads = inner * (ceil_div(steps, repeats << shape.lane_bits) << shape.lane_bits)

@@ -15,6 +15,7 @@ from offload.core.contract import DECLINED, DONE, FAILED
 from offload.core.mover import move
 from offload.core.transfer import (
     HOST,
+    Side,
     Transfer,
     clone_into,
     normalise,
@@ -89,7 +90,7 @@ def _deal(slot: Slot, feed: _Feed) -> None:
             return
         pack, unpack = _packs(slot)[slot.parts], _unpacks(slot)[slot.parts]
         via_buffer(pack, unpack, box, HOST, slot.pinned + start)
-        pack.dst.memory = unpack.src.memory = DEVICE if slot.by_gpu_alone else RING_SLOT
+        pack.dst.memory = unpack.src.memory = RING_SLOT
         slot.parts, slot.nbytes = slot.parts + 1, start + packed_size(box)
         feed.box_number += 1
         if feed.box_number == feed.split.count:
@@ -97,20 +98,26 @@ def _deal(slot: Slot, feed: _Feed) -> None:
 
 
 @helper
-def _point_at_scratch(slot: Slot, packs: bool, unpacks: bool) -> None:
-    for number in range(slot.parts):
-        if packs:
-            _packs(slot)[number].dst.origin += slot.scratch - slot.pinned
-        if unpacks:
-            _unpacks(slot)[number].src.origin += slot.scratch - slot.pinned
+def _move_to_scratch(slot: Slot, side: Side) -> None:
+    side.origin, side.memory = side.origin + slot.scratch - slot.pinned, DEVICE
 
 
 @helper
-def _hop(gpu: Gpu, slot: Slot, dst: int, src: int) -> bool:
+def _point_at_scratch(slot: Slot, packs: bool, unpacks: bool) -> None:
+    for number in range(slot.parts):
+        if packs:
+            _move_to_scratch(slot, _packs(slot)[number].dst)
+        if unpacks:
+            _move_to_scratch(slot, _unpacks(slot)[number].src)
+
+
+@helper
+def _hop(gpu: Gpu, slot: Slot, is_upload: bool) -> bool:
     hop = local(Transfer)
-    place(hop.dst, HOST, dst)
-    place(hop.src, HOST, src)
+    place(hop.dst, HOST, slot.pinned)
+    place(hop.src, HOST, slot.pinned)
     hop.dst.memory = hop.src.memory = RING_SLOT
+    _move_to_scratch(slot, hop.dst if is_upload else hop.src)
     set_row(hop, _aligned(slot.nbytes))
     hop.is_queued = _packs(slot).is_queued
     return enqueue(gpu, hop, 1, slot.stream)
@@ -120,9 +127,7 @@ def _hop(gpu: Gpu, slot: Slot, dst: int, src: int) -> bool:
 def _wants_hop(slot: Slot, gpu_legs: Transfer) -> bool:
     wasteful = 0
     for number in range(slot.parts):
-        leg = gpu_legs[number]
-        needs_kernel = leg.is_queued and TUNING.queued_engine and (leg.rank > 1 or slot.parts > 1)
-        wasteful += packed_size(leg) if needs_kernel else wasteful_bytes(leg)
+        wasteful += wasteful_bytes(gpu_legs[number])
     return wasteful >= TUNING.wasteful_bytes and has_scratch(slot)
 
 
@@ -141,13 +146,13 @@ def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bo
         started = enqueue(gpu, packs, slot.parts, stream) and enqueue(gpu, unpacks, slot.parts, stream)
     elif is_upload:
         _point_at_scratch(slot, False, hops)
-        move(packs, slot.parts, packs.is_queued & TUNING.queued_streaming != 0, False)
-        started = not hops or _hop(gpu, slot, slot.scratch, slot.pinned)
+        move(packs, slot.parts, False, False)
+        started = not hops or _hop(gpu, slot, True)
         started = started and enqueue(gpu, unpacks, slot.parts, stream)
     else:
         _point_at_scratch(slot, hops, False)
         started = enqueue(gpu, packs, slot.parts, stream)
-        started = started and (not hops or _hop(gpu, slot, slot.pinned, slot.scratch))
+        started = started and (not hops or _hop(gpu, slot, False))
     slot.has_event = feed.number < feed.count  # for the last chunk, its stream will do
     return started and (not slot.has_event or ok(driver.cuEventRecord(slot.event, stream), "cuEventRecord"))
 

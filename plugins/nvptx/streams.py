@@ -8,7 +8,7 @@ from offload.core.transfer import Transfer
 from offload.native import Word, address_of, compiled, helper, libc, words
 
 from . import driver
-from .driver import CU_EVENT_DISABLE_TIMING, CUDA_ERROR_NOT_READY, CUDA_SUCCESS, ok
+from .driver import CU_EVENT_DISABLE_TIMING, CUDA_ERROR_NOT_READY, ok
 from .gpus import GPUS, SPARE_EVENTS, Gpu, enter, gpu_for, leave, outcome_on_leaving, wait_for
 from .launch import enqueue, enqueue_fill, prepare_kernels
 from .pitched import enqueue_by_driver
@@ -35,9 +35,9 @@ def _enqueue(transfers: Transfer, count: int, stream: int, insists: bool) -> int
     gpu, route = gpu_for(transfers), AUTO
     for number in range(count):
         route = max(route, route_on_stream(gpu, transfers[number], count == 1, insists))
-    # A custom context's kernels cannot run on the primary one's streams.
-    if route == DECLINE or gpu.context != gpu.primary_context:
-        return DECLINED
+        # A custom context's kernels cannot run on the primary one's streams.
+        if route == DECLINE or gpu.context != gpu.primary_context:
+            return DECLINED
     return outcome_on_leaving(_start(gpu, transfers, count, stream, route)) if enter(gpu.context) else FAILED
 
 
@@ -68,9 +68,7 @@ def _unmark(event: int, ordinal: int) -> int:
 
 
 @helper
-def _record(event: Word, ordinal: int, stream: int, unless_idle: bool) -> int:
-    if unless_idle and driver.cuStreamQuery(stream) == CUDA_SUCCESS:
-        return DECLINED
+def _record(event: Word, ordinal: int, stream: int) -> int:
     if not _take_event(event, GPUS.by_ordinal[ordinal]):
         return FAILED
     if ok(driver.cuEventRecord(event.value, stream), "cuEventRecord"):
@@ -80,10 +78,10 @@ def _record(event: Word, ordinal: int, stream: int, unless_idle: bool) -> int:
 
 
 @compiled
-def _mark(event: Word, ordinal: int, stream: int, unless_idle: bool) -> int:
+def _mark(event: Word, ordinal: int, stream: int) -> int:
     if not enter(GPUS.by_ordinal[ordinal].primary_context):
         return FAILED
-    return outcome_on_leaving(_record(event, ordinal, stream, unless_idle))
+    return outcome_on_leaving(_record(event, ordinal, stream))
 
 
 @compiled

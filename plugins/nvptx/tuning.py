@@ -27,9 +27,12 @@ class _Tuning(Struct):
     driver_download_pitch: int = 1 * MiB
     engine_bytes: int = 1 * MiB  # for a flat part of a larger job
 
-    queued_engine: int = 1
-    queued_driver_width: int = 256
-    queued_streaming: int = 1
+    # Queued copies across the bus, which the caller's kernels should be able to run beside. A full grid that
+    # waits for the bus stops those; a few groups of threads are as quick, and the copy engine needs none.
+    queued_engine_width: int = 256
+    trickle_bytes: int = 512 * KiB  # a smaller launch is soon over
+    upload_in_flight: int = 192 * KiB
+    download_in_flight: int = 128 * KiB
 
     # Staging. Each chunk costs 10 us of calls, and the first or the last has no other to overlap with.
     chunks: int = 8

@@ -206,9 +206,6 @@ class FakeCuda:
         context = self._handles[handle].context
         _put(out, next(number for number, thing in list(self._handles.items()) if thing is context))
 
-    def _cuStreamQuery(self, handle):
-        _require(not self._stream(handle).work, NOT_READY)
-
     def _cuStreamWaitEvent(self, handle, event, flags):
         other, mark = self._handles[event]
         self._stream(handle).work.append(lambda: other.advance(mark) or _NOT_YET)

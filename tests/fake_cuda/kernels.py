@@ -15,6 +15,7 @@ KERNELS = {
     k.name: k
     for k in (
         kernels.ROWS_KERNEL,
+        *kernels.TRICKLE_KERNELS.values(),
         kernels.FILL_KERNEL,
         *kernels.SINGLE_BLOCK_KERNELS.values(),
         *kernels.OPTIONAL_KERNELS,

@@ -134,6 +134,7 @@ class Emitter(abc.ABC):
     thread: Value
     block_x: Value
     block_y: Value
+    _open_loops = 0
 
     @abc.abstractmethod
     def pointer(self, address: Value, unit: int, is_shared: bool) -> Any:
@@ -149,7 +150,9 @@ class Emitter(abc.ABC):
     @contextlib.contextmanager
     def loop(self, start: int, stop: Value | int) -> Iterator[Value]:
         with cgutils.for_range_slice(self.builder, I64(start), unwrap(stop), I64(1)) as (index, _):
+            self._open_loops += 1
             yield Value(self.builder, index)
+            self._open_loops -= 1
 
     def select(self, condition: Value, if_true: Value | int, if_false: Value | int) -> Value:
         return Value(self.builder, self.builder.select(condition.ir, unwrap(if_true), unwrap(if_false)))
@@ -171,7 +174,8 @@ class Emitter(abc.ABC):
             taken = self.builder.block
         merged = self.builder.phi(value.type)
         merged.add_incoming(value, taken)
-        merged.add_incoming(ir.Constant(value.type, ir.Undefined), skipped)
+        # In a loop, an undefined value would keep its register from one turn to the next.
+        merged.add_incoming(ir.Constant(value.type, None if self._open_loops else ir.Undefined), skipped)
         return Value(self.builder, merged)
 
     def store(

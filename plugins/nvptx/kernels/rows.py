@@ -53,6 +53,7 @@ class RowTable(Struct):
 class SingleBlock(Struct):
     dst: int
     src: int
+    turns: int  # for a `trickle` kernel: how many groups of a full grid each of its few stands in for
     shape: RowShape
 
 
@@ -154,11 +155,22 @@ def _copy_blocks(k: Emitter) -> None:
         _move_any_unit(k, shape, thread, block.dst, block.src)
 
 
-def _copy_single_block(k: Emitter, *, unit: int) -> None:
+def _copy_group(k: Emitter, unit: int, group: Value) -> None:
     block = k.parameter(SingleBlock)
-    thread = k.block_x * THREADS + k.thread
+    thread = group * THREADS + k.thread
     with k.when(thread < block.shape.threads):
         _move(k, block.shape, unit, thread, locate(k, block.shape, thread, block.dst, block.src))
+
+
+def _copy_single_block(k: Emitter, *, unit: int) -> None:
+    _copy_group(k, unit, k.block_x)
+
+
+def _trickle(k: Emitter, *, unit: int) -> None:
+    """The groups work far apart: a slot's neighbouring bytes are in one core's cache, which is slow alone."""
+    turns = k.parameter(SingleBlock).turns
+    with k.loop(0, turns) as turn:
+        _copy_group(k, unit, k.block_x * turns + turn)
 
 
 def _copy_pages(k: Emitter) -> None:
@@ -196,9 +208,10 @@ FILL_KERNEL = Kernel("fill", _fill, parameter_bytes=ctypes.sizeof(FillBlock))
 
 # These need half the registers of `rows`, and their short parameter saves a microsecond at launch.
 SINGLE_BLOCK_BYTES = 512
-SINGLE_BLOCK_KERNELS = {
-    unit: Kernel(
-        f"rows_{unit}", functools.partial(_copy_single_block, unit=unit), parameter_bytes=SINGLE_BLOCK_BYTES
-    )
-    for unit in (SKEWED, *UNITS)
-}
+SINGLE_BLOCK_KERNELS, TRICKLE_KERNELS = (
+    {
+        unit: Kernel(f"{name}_{unit}", functools.partial(body, unit=unit), parameter_bytes=SINGLE_BLOCK_BYTES)
+        for unit in (SKEWED, *UNITS)
+    }
+    for name, body in (("rows", _copy_single_block), ("trickle", _trickle))
+)
