@@ -1,6 +1,6 @@
 """Exact, fast copies of rectangular and strided blocks between host and GPU memory."""
 
-from . import plugin
+from . import fortran, plugin, testing
 from .arrays.copying import Explanation, copy, explain, fill
 from .arrays.creation import empty, from_pointer, to_device, to_host
 from .arrays.device_array import DeviceArray
@@ -8,6 +8,13 @@ from .arrays.indexed import copy_indexed
 from .arrays.plans import Plan, plan
 from .core.errors import OffloadError, OutOfMemoryError, last_error
 from .core.registry import Device, devices
+from .mapping.constructs import mapped, target_data, target_enter_data, target_exit_data, target_update
+from .mapping.routines import (
+    omp_get_mapped_ptr,
+    omp_target_associate_ptr,
+    omp_target_disassociate_ptr,
+    omp_target_is_present,
+)
 from .openmp.dependences import depobj
 from .openmp.routines import (
     omp_get_default_device,
@@ -48,17 +55,23 @@ __all__ = [
     "empty",
     "explain",
     "fill",
+    "fortran",
     "from_pointer",
     "last_error",
+    "mapped",
     "omp_get_default_device",
     "omp_get_initial_device",
+    "omp_get_mapped_ptr",
     "omp_get_num_devices",
     "omp_initial_device",
     "omp_invalid_device",
     "omp_set_default_device",
     "omp_target_alloc",
+    "omp_target_associate_ptr",
+    "omp_target_disassociate_ptr",
     "omp_target_free",
     "omp_target_is_accessible",
+    "omp_target_is_present",
     "omp_target_memcpy",
     "omp_target_memcpy_async",
     "omp_target_memcpy_rect",
@@ -67,7 +80,12 @@ __all__ = [
     "omp_target_memset_async",
     "plan",
     "plugin",
+    "target_data",
+    "target_enter_data",
+    "target_exit_data",
+    "target_update",
     "taskwait",
+    "testing",
     "to_device",
     "to_host",
 ]

@@ -1,4 +1,4 @@
-"""The command line: `python -m offload info` and `python -m offload demo`."""
+"""The command line: `python -m offload info`, `demo` and `check`."""
 
 import argparse
 import sys
@@ -18,6 +18,10 @@ def info() -> None:
         print(f"device {device.number}: {device.name} ({device.plugin} plugin; {capabilities})")
     print(f"host: device -1 or {offload.omp_get_initial_device()}, {settings.thread_count()} copy threads")
     print(f"default device: {offload.omp_get_default_device()}")
+    _print_absences()
+
+
+def _print_absences() -> None:
     if settings.offload_policy() == "disabled":
         print("no devices: OMP_TARGET_OFFLOAD is disabled")
     for plugin, reason in registry.absences().items():
@@ -47,10 +51,28 @@ def demo() -> None:
     print("Checked: the block matches, and nothing around it changed.")
 
 
+def check() -> None:
+    """run the conformance checks on the host and on every device"""
+    names = {offload.omp_initial_device: "the host"} | {
+        device.number: device.name for device in offload.devices()
+    }
+    failures = 0
+    for number, name in names.items():
+        try:
+            offload.testing.check_device(number)
+            print(f"ok: device {number}, {name}", flush=True)
+        except offload.testing.ConformanceError as error:
+            failures += 1
+            print(f"FAILED: {error}", flush=True)
+    _print_absences()
+    if failures:
+        sys.exit(f"offload: {failures} of {len(names)} failed")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m offload", description=offload.__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (info, demo):
+    for command in (info, demo, check):
         commands.add_parser(command.__name__, help=command.__doc__).set_defaults(run=command)
     try:
         parser.parse_args().run()

@@ -53,10 +53,10 @@ def opaque_copies(before):
 
 
 @contextlib.contextmanager
-def stalled_plugin():
+def stalled_plugin(on_arrival=lambda: None):
     """The opaque plugin's copies wait until the block ends."""
     gate = threading.Event()
-    with opaque_copies(gate.wait), _closed(gate.set):
+    with opaque_copies(lambda: (on_arrival(), gate.wait())), _closed(gate.set):
         yield
 
 

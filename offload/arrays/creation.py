@@ -16,9 +16,10 @@ from ..core.transfer import HOST
 from .copying import copy_bytes
 from .device_array import DeviceArray, allocate_operand
 from .dtypes import ForeignType, ItemType, refuse_objects
-from .operand import Described, Layout, Operand, as_ndarray, byte_span, checked_layout, is_dense
+from .operand import Described, Layout, Operand, as_ndarray, checked_layout, device_of, is_dense
 from .pairs import checked_transfer
 from .readers import describe
+from .views import locate
 
 _KINDS = {"device": "device", "managed": "managed", "unified": "managed", "pinned": "pinned"}
 _PAGE_BYTES = 4096
@@ -90,7 +91,7 @@ def _dense_like(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int)
 def _duplicate(operation: str, array: Described, target: Target) -> Any:
     refuse_objects(operation, array.dtype)
     duplicate = _new(operation, target, _dense_like(array.shape, array.strides, array.itemsize), array.dtype)
-    is_download = target.number == HOST and isinstance(array, Operand) and array.device != HOST
+    is_download = target.number == HOST and device_of(array) != HOST
     if is_download and duplicate.nbytes >= _FRESH_BYTES:
         # Staging's threads would queue up to fault in the same few huge pages, chunk after chunk.
         first_bytes = duplicate.reshape(-1, order="A").view(np.uint8)[::_PAGE_BYTES]
@@ -142,10 +143,10 @@ def from_pointer(
 
 def _require_ownership(operand: Operand) -> None:
     """Check a copy of its whole span onto itself, since the view may overlap itself."""
-    addresses = byte_span(operand)
-    if not addresses or operand.itemsize == 0:
+    _, start, stop = locate(operand)
+    if start == stop or operand.itemsize == 0:
         return
-    span = operand._replace(address=addresses.start, shape=(), strides=(), itemsize=len(addresses))
+    span = operand._replace(address=start, shape=(), strides=(), itemsize=stop - start)
     transfer = checked_transfer("from_pointer", span, span)
     transfer.dst.is_raw = True
     if not check(transfer):

@@ -193,3 +193,10 @@ class DeviceArray(OwnArray):
             operand = allocate_operand(target, checked_layout(self.shape, None, self.itemsize), self.dtype)
             copy_bytes("__dlpack__", operand, self._operand)
         return dlpack.export(operand, wanted, max_version)
+
+
+def as_array(operand: Operand) -> Any:
+    """NumPy's view if it can have one, else a DeviceArray."""
+    if operand.device == HOST and isinstance(operand.dtype, np.dtype):
+        return as_ndarray(operand, operand.dtype)
+    return DeviceArray(operand)

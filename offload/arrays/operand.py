@@ -1,5 +1,6 @@
 """What we know of an array, whichever library it comes from."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable
@@ -25,6 +26,9 @@ class Operand(NamedTuple):
     owner: object  # keeps the memory alive
 
 
+operand_of = functools.partial(tuple.__new__, Operand)  # twice as quick as calling the class
+
+
 class OwnArray:
     """The base of DeviceArray, for the modules beneath it."""
 
@@ -46,6 +50,10 @@ def as_operand(array: Described) -> Operand:
     )
 
 
+def device_of(array: Described) -> int:
+    return array.device if isinstance(array, Operand) else HOST
+
+
 def dense_strides(shape: tuple[int, ...], itemsize: int, order: str = "C") -> tuple[int, ...]:
     strides = []
     for length in reversed(shape) if order == "C" else shape:
@@ -59,13 +67,8 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, or
     return 0 in shape or all(length == 1 or stride == dense for length, stride, dense in axes)
 
 
-def byte_span(operand: Operand) -> range:
-    """The addresses from an array's lowest byte to its highest."""
-    if 0 in operand.shape:
-        return range(operand.address, operand.address)
-    reaches = [(length - 1) * stride for length, stride in zip(operand.shape, operand.strides, strict=True)]
-    first = operand.address + sum([reach for reach in reaches if reach < 0])
-    return range(first, first + operand.itemsize + sum(map(abs, reaches)))
+def is_contiguous(array: Described, orders: str = "CF") -> bool:
+    return any(is_dense(array.shape, array.strides, array.itemsize, order) for order in orders)
 
 
 def checked_layout(

@@ -12,9 +12,7 @@ from ..core import registry
 from ..core.transfer import HOST, MAX_RANK
 from . import dlpack
 from .dtypes import ItemType, named_type, refuse_objects
-from .operand import Described, Operand, OwnArray, checked_layout
-
-_operand_of = functools.partial(tuple.__new__, Operand)  # twice as quick as calling the class
+from .operand import Described, Operand, OwnArray, checked_layout, operand_of
 
 
 def describe(array: Any) -> Described:
@@ -102,7 +100,7 @@ def read_tensor(tensor: Any) -> Operand:
     if (device == HOST and not tensor.is_cpu) or len(shape) > MAX_RANK:
         _refuse_tensor(tensor)
     dtype, strides = _from_items(tensor.dtype, tensor.stride())
-    return _operand_of(
+    return operand_of(
         (tensor.data_ptr(), shape, strides, dtype.itemsize, device, stream, True, dtype, tensor)
     )
 
@@ -112,7 +110,7 @@ def read_cupy(array: Any) -> Operand:
     ordinal = max(memory.device_id, 0)  # an empty array may have none
     stream = sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
     device = registry.gpu_number(ordinal)
-    return _operand_of(
+    return operand_of(
         (memory.ptr, array.shape, array.strides, dtype.itemsize, device, stream, True, dtype, array)
     )
 

@@ -9,12 +9,13 @@ import numpy as np
 from ..core.errors import fail
 from ..core.overlap import may_write_twice
 from ..core.transfer import HOST, MAX_RANK, Transfer, add_axis, begin, normalise, place
-from ..native import Struct, at, compiled, helper, static, words
+from ..native import Struct, at, builtin, compiled, helper, local, static, words
 from ..native.cpython import (
     NPY_ARRAY_WRITEABLE,
     NPY_NTYPES_LEGACY,
     NPY_OBJECT,
     NPY_VOID,
+    Py_BuildValue,
     Py_DecRef,
     PyArrayDescr,
     PyArrayObject,
@@ -26,7 +27,7 @@ from ..native.cpython import (
     is_tuple,
     tuple_int,
 )
-from .operand import Operand, OwnArray
+from .operand import Described, Operand, OwnArray
 
 _ADDRESS, _SHAPE, _STRIDES, _ITEMSIZE, _DEVICE, _STREAM, _IS_WRITABLE, _DTYPE = range(
     Operand._fields.index("owner")
@@ -135,3 +136,23 @@ def pair_views(transfer: Transfer, dst: View, src: View) -> bool:
     if may_write_twice(transfer):
         return fail(EINVAL, "dst overlaps itself, as a broadcast or sliding-window view does")
     return True
+
+
+@compiled
+def _locate_entry(_: int, arguments: list[int], count: int) -> int:
+    view = local(View)
+    read_view(view, arguments[0])
+    start, stop = view.address, view.address + view.itemsize
+    for axis in range(view.rank):
+        if view.shape[axis] == 0:
+            start = stop = view.address
+            break
+        reach = (view.shape[axis] - 1) * view.strides[axis]
+        start, stop = start + min(reach, 0), stop + max(reach, 0)
+    return Py_BuildValue("LLL", view.address, start, stop)
+
+
+def locate(array: Described) -> tuple[int, int, int]:
+    """The address of an array's first item, that of its lowest byte, and the one after its highest."""
+    places: tuple[int, int, int] = builtin(_locate_entry)(array)
+    return places

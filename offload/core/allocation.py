@@ -1,14 +1,15 @@
 """Memory from a plugin, and who gives it back."""
 
+import operator
 import sys
 from collections.abc import Callable
 
 from ..native import address_of, callback
 from . import ledger, registry, spares
-from .errors import OutOfMemoryError, recording_failure
+from .errors import OutOfMemoryError, blaming, recording_failure
 from .registry import Target
 from .slots import open_slot
-from .transfer import HOST
+from .transfer import HOST, SIZE_LIMIT
 
 # Each waits for those who hold on to arrays that the program has dropped.
 reclaimers: list[Callable[[], None]] = []
@@ -32,28 +33,37 @@ class Allocation:
         self.address = address
 
     def _allocate(self) -> int:
-        if self._nbytes >= 2**62:
+        if self._nbytes >= SIZE_LIMIT:
             raise OutOfMemoryError(f"cannot allocate {self._nbytes} bytes")
-        plugin = self._target.plugin
         if self._target.number != HOST:
             open_slot(self._target.number)
         address_of(ledger.update)  # compiling takes a lock, so it cannot wait for the first finaliser
+        try:
+            return self._ask_plugin()
+        except MemoryError:
+            for reclaim in reclaimers:
+                reclaim()
+            spares.trim(0)
+        return self._ask_plugin()
+
+    def _ask_plugin(self) -> int:
+        plugin = self._target.plugin
         allocate = {
             "device": plugin.allocate,
             "managed": plugin.allocate_managed,
             "pinned": plugin.allocate_pinned,
         }
-        try:
-            return allocate[self._kind](self._target.ordinal, self._nbytes)
-        except MemoryError:
-            for reclaim in reclaimers:
-                reclaim()
-            spares.trim(0)
-        return allocate[self._kind](self._target.ordinal, self._nbytes)
+        with blaming(plugin.name):
+            address = operator.index(allocate[self._kind](self._target.ordinal, self._nbytes))
+            if not 0 < address < SIZE_LIMIT - self._nbytes:
+                self._free(address)
+                raise ValueError(f"allocate gave {address:#x}, but addresses must be from 1 to below 2**62")
+        return address
 
     def _free(self, address: int) -> None:
         plugin = self._target.plugin
-        (plugin.free_pinned if self._kind == "pinned" else plugin.free)(self._target.ordinal, address)
+        with blaming(plugin.name):
+            (plugin.free_pinned if self._kind == "pinned" else plugin.free)(self._target.ordinal, address)
 
     def release(self) -> None:
         target, address, self.address = self._target, self.address, 0

@@ -5,6 +5,8 @@ import abc
 from ..native import Struct, Text, helper
 from .transfer import Transfer
 
+API_VERSION = 1  # of the four methods that a plugin in plain Python has
+
 # What an operation returns. FAILED is 0 because that is what compiled code gets from a function that
 # broke down; the plugin first says why, with `errors.fail`.
 FAILED = 0
@@ -48,9 +50,14 @@ class Operations(Struct):
 
 
 class Plugin(abc.ABC):
-    """Set-up, in ordinary Python. A method fails by raising."""
+    """A family of devices. In plain Python it needs `device_count`, `allocate`, `free` and `copy`.
 
-    name: str
+    A method fails by raising, and may be called from several threads at once. The members after those four
+    are for offload's own plugins, and change without notice.
+    """
+
+    name = ""  # by default the entry point's, or else the class's
+    api_version = API_VERSION  # state the one that you wrote for, to be refused by a release with another
     capabilities: frozenset[str] = frozenset()  # of "strided", "batch", "fill", "managed", "pinned"
     dlpack_device_type: int | None = None  # None: addresses are opaque, and each device has its own
     has_own_check = False  # it gives `Operations.check`, so the dispatcher need not track its memory
@@ -61,14 +68,14 @@ class Plugin(abc.ABC):
 
     @abc.abstractmethod
     def allocate(self, ordinal: int, nbytes: int) -> int:
-        """The address of at least one new byte, which `free` gives back."""
+        """The address, from 1 to below 2**62, of `nbytes` new bytes; at least one. `free` gives them back."""
 
     @abc.abstractmethod
     def free(self, ordinal: int, address: int) -> None:
         """The garbage collector may call it on any thread at any time, so it must take no lock."""
 
     def copy(self, dst_ordinal: int, dst: int, src_ordinal: int, src: int, nbytes: int) -> object:
-        """The flat copy of a plugin with no compiled one. Return NotImplemented to decline."""
+        """Copy adjacent bytes, and return when they have arrived. Return NotImplemented to decline."""
         return NotImplemented
 
     def open(self, ordinal: int) -> Operations:

@@ -129,6 +129,18 @@ def recording_failure() -> Iterator[None]:
         _causes.exception = error.with_traceback(None)
 
 
+class blaming(contextlib.AbstractContextManager[None]):
+    """Turn whatever a plugin's method raises into an OffloadError that names the plugin."""
+
+    def __init__(self, plugin_name: str) -> None:
+        self._name = plugin_name
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, OffloadError):
+            wrapper = OutOfMemoryError if isinstance(error, MemoryError) else OffloadError
+            raise wrapper(f"the {self._name} plugin failed: {error!r}") from error
+
+
 @callback
 def log_fallback(text: Text) -> None:
     logger.debug("%s", ctypes.string_at(text).decode())

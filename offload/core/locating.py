@@ -4,7 +4,7 @@ from errno import EINVAL
 
 from ..native import Text, call, compiled, libc
 from .contract import ELSEWHERE
-from .errors import fail
+from .errors import fail, last_exception
 from .ledger import owner_in_ledger
 from .slots import open_device, slot_of
 from .transfer import HOST, SIZE_LIMIT, Side, place
@@ -30,3 +30,17 @@ def place_address(side: Side, address: int, nbytes: int, device: int, name: Text
             return fail(EINVAL, template, name, address, device)
     place(side, owner, address, True)
     return True
+
+
+@compiled
+def _place_unnamed(side: Side, address: int, nbytes: int, device: int) -> bool:
+    return place_address(side, address, nbytes, device, "the address")
+
+
+def device_holding(address: int, nbytes: int, device: int, operation: str) -> int:
+    side = Side()
+    if not (0 < address < SIZE_LIMIT and nbytes < SIZE_LIMIT):
+        raise ValueError(f"{operation}: {nbytes} bytes at {address:#x} are not in any memory")
+    if not _place_unnamed(side, address, nbytes, device):
+        raise last_exception(operation)
+    return side.device

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ..native import Word, libc
 from . import settings
-from .contract import DLPACK_CUDA, Plugin
+from .contract import API_VERSION, DLPACK_CUDA, Plugin
 from .errors import FatalDeviceError, OffloadError
 from .transfer import HOST
 
@@ -64,14 +64,24 @@ def set_up_lock() -> threading.RLock:
     return _state.lock
 
 
+def _require_usable(plugin: Plugin) -> None:
+    if not isinstance(plugin, Plugin):
+        raise TypeError(f"{plugin!r} is not an instance of a subclass of offload.plugin.Plugin")
+    if plugin.api_version != API_VERSION:
+        raise OffloadError(
+            f"{type(plugin).__name__} is for version {plugin.api_version} of the plugin interface, "
+            f"but this release has version {API_VERSION}"
+        )
+
+
 def register(plugin: Plugin) -> None:
     """Add a plugin, or replace the installed one of the same name. Do so before any device is used."""
+    _require_usable(plugin)
+    name = plugin.name = plugin.name or type(plugin).__name__
     with _state.lock:
-        if _state.targets is not None or plugin.name in _state.plugins:
-            raise OffloadError(
-                f"register: too late for plugin {plugin.name!r}; register it once, before first use"
-            )
-        _state.plugins[plugin.name] = plugin
+        if _state.targets is not None or name in _state.plugins:
+            raise OffloadError(f"register: too late for plugin {name!r}; register it once, before first use")
+        _state.plugins[name] = plugin
 
 
 @functools.cache
@@ -84,8 +94,10 @@ def _entry_points() -> importlib.metadata.EntryPoints:
 
 def _plugin(name: str) -> Plugin:
     if name not in _state.plugins:
-        _state.plugins[name] = _entry_points()[name].load()()
-        _state.plugins[name].name = name
+        loaded = _entry_points()[name].load()
+        plugin = loaded if isinstance(loaded, Plugin) else loaded()
+        _require_usable(plugin)
+        plugin.name, _state.plugins[name] = name, plugin
     return _state.plugins[name]
 
 
@@ -101,13 +113,13 @@ def _discover() -> list[Target]:
     found = []
     for name in sorted(_entry_points().names | _state.plugins.keys()):
         try:
-            found.append((_plugin(name), _plugin(name).device_count()))
+            found.append((_plugin(name), operator.index(_plugin(name).device_count())))
         except settings.SettingError:
             raise  # it must not pass for missing hardware
         except Exception as error:
-            _state.absences[name] = str(error)
+            _state.absences[name] = str(error) or repr(error)
     found.sort(key=lambda entry: entry[0].dlpack_device_type != DLPACK_CUDA)
-    devices = [(plugin, ordinal) for plugin, count in found for ordinal in range(count)]
+    devices = [(plugin, ordinal) for plugin, count in found for ordinal in range(min(count, MAX_DEVICES))]
     return [Target(number, *device) for number, device in enumerate(devices[:MAX_DEVICES])]
 
 

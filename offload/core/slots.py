@@ -6,7 +6,7 @@ from typing import Annotated
 from ..native import Atomic, Struct, atomic_load, callback, helper, libc, size_of, static
 from . import registry, settings
 from .contract import DECLINED, DONE, FAILED, Operations
-from .errors import OffloadError, recording_failure
+from .errors import blaming, recording_failure
 from .pool import POOL
 from .registry import MAX_DEVICES
 from .transfer import HOST, Transfer, first_byte
@@ -77,9 +77,7 @@ def copy_in_python(row: Transfer) -> int:
     with recording_failure():
         dst, src = row.dst, row.src
         plugin = registry.target(max(dst.device, src.device)).plugin
-        try:
+        with blaming(plugin.name):
             answer = plugin.copy(dst.ordinal, first_byte(dst), src.ordinal, first_byte(src), row.extent[0])
-        except Exception as error:
-            raise OffloadError(f"the {plugin.name} plugin failed: {error!r}") from error
         return DECLINED if answer is NotImplemented else DONE
     return FAILED

@@ -22,6 +22,7 @@ PyTuple_GetItem = external("PyTuple_GetItem")
 PyTuple_Size = external("PyTuple_Size")
 PyType_GetFlags = external("PyType_GetFlags")
 PyType_IsSubtype = external("PyType_IsSubtype", returns_int=True)
+Py_BuildValue = external("Py_BuildValue", fixed=1)
 Py_DecRef = external("Py_DecRef")
 
 _LONG_SUBCLASS = 1 << 24

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.operand import as_operand, byte_span
 from ..arrays.readers import NotAnArrayError, describe
+from ..arrays.views import locate
 from ..queues.lanes import Event
 
 _KINDS = ("in", "out", "inout")
@@ -34,7 +34,7 @@ def depobj(kind: str, storage: Any) -> Dependence:
     if isinstance(storage, int | np.integer):
         return Dependence(kind, range(int(storage), int(storage) + 1), storage)
     try:
-        addresses = byte_span(as_operand(describe(storage)))
+        addresses = range(*locate(describe(storage))[1:])
     except NotAnArrayError:
         addresses = range(id(storage), id(storage) + 1)
     return Dependence(kind, addresses, storage)

@@ -1,0 +1,278 @@
+"""OpenMP's `target data`, `target enter data`, `target exit data` and `target update`, and `mapped`.
+
+A construct that fails leaves the table as it was. On the host, they only check their items.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays.copying import copy
+from ..arrays.device_array import DeviceArray
+from ..arrays.dtypes import refuse_objects
+from ..arrays.operand import Described, Operand, is_contiguous, operand_of
+from ..arrays.pairs import byte_pairs, checked_transfer
+from ..arrays.readers import describe
+from ..arrays.views import locate
+from ..core import registry
+from ..core.allocation import Allocation
+from ..core.registry import Target
+from ..core.transfer import HOST
+from .table import Mapping, MappingError, Table, table_for
+
+Items = Iterable[Any]
+
+
+class _Item(NamedTuple):
+    array: Described
+    address: int
+    span: range
+    copies: bool  # to the device on entry, or back on exit
+    deletes: bool
+
+
+def _read(operation: str, given: Any) -> tuple[Described, int, int, int]:
+    """The array, its address, and the start and the end of its span."""
+    array = describe(given)
+    if isinstance(array, Operand) and array.device != HOST:
+        raise TypeError(f"{operation}: the array is on device {array.device}; pass the host's array")
+    refuse_objects(operation, array.dtype)
+    return array, *locate(array)
+
+
+def _arrays(items: Items) -> Items:
+    """A lone array would otherwise pass for the list of its rows."""
+    if type(items) in (list, tuple):
+        return items
+    return [items] if hasattr(items, "shape") or isinstance(items, bytes | bytearray) else items
+
+
+def _require_writable(operation: str, array: Described) -> None:
+    if not (array.flags.writeable if isinstance(array, np.ndarray) else array.is_writable):
+        raise ValueError(f"{operation}: a read-only array cannot be copied back; list it under `to`")
+
+
+def _items(operation: str, arrays: Items, copies: bool = False, deletes: bool = False) -> list[_Item]:
+    items = []
+    for given in _arrays(arrays):
+        array, address, start, stop = _read(operation, given)
+        if not is_contiguous(array):
+            raise MappingError(
+                f"{operation}: an item of shape {array.shape} with strides {array.strides} is not "
+                "contiguous; map the array around it, and give the section to `mapped` or `target_update`"
+            )
+        items.append(_Item(array, address, range(start, stop), copies, deletes))
+    return items
+
+
+def _copied_back(operation: str, arrays: Items) -> list[_Item]:
+    items = _items(operation, arrays, copies=True)
+    for item in items:
+        _require_writable(operation, item.array)
+    return items
+
+
+def _on_device(array: Described, address: int, device: int, owner: object) -> DeviceArray:
+    return DeviceArray(
+        operand_of((address, array.shape, array.strides, array.itemsize, device, 0, True, array.dtype, owner))
+    )
+
+
+def _copy_of(item: _Item, mapping: Mapping, table: Table) -> DeviceArray:
+    return _on_device(item.array, item.address + mapping.shift, table.target.number, mapping.storage)
+
+
+def _absence(operation: str, target: Target, start: int, stop: int) -> MappingError:
+    return MappingError(
+        f"{operation}: the {stop - start} bytes at {start:#x} are not mapped on device {target.number}; "
+        "map them first, with `target_data` or `target_enter_data`"
+    )
+
+
+def _enter(operation: str, target: Target, items: list[_Item], always: bool, present: bool) -> list[_Item]:
+    """Returns the items that are now mapped: an empty one only joins a mapping that holds its address."""
+    table, placed = table_for(target), []
+    claimed: dict[Mapping, None] = {}
+    try:
+        with table.lock:
+            table.await_all([item.span for item in items])
+            # Longest first, so that an array and its own sections may be listed in any order.
+            for item in sorted(items, key=lambda item: -len(item.span)):
+                start, stop = item.span.start, item.span.stop
+                mapping = table.holding(operation, start, stop)
+                if mapping is None and item.span:
+                    if present:
+                        raise _absence(operation, target, start, stop)
+                    mapping = Mapping(start, stop, item.array)
+                    claimed[mapping] = None
+                    table.add(mapping)
+                if mapping:
+                    claimed[mapping], mapping.busy_thread = None, threading.get_ident()
+                    placed.append((item, mapping))
+        for mapping in claimed:
+            if mapping.count == 0:
+                mapping.storage = storage = Allocation(target, mapping.stop - mapping.start)
+                mapping.shift = storage.address - mapping.start
+        for item, mapping in placed:
+            if item.copies and (always or mapping.count == 0):
+                copy(_copy_of(item, mapping, table), item.array)
+        for mapping in claimed:  # once, however many items lie in it
+            mapping.count = None if mapping.count is None else mapping.count + 1
+    finally:
+        table.let_go(claimed)
+    return [item for item, _ in placed]
+
+
+def _exit(operation: str, target: Target, items: list[_Item], always: bool, present: bool) -> None:
+    table, placed = table_for(target), []
+    counts: dict[Mapping, int | None] = {}  # what they will be
+    try:
+        with table.lock:
+            table.await_all([item.span for item in items])
+            for item in items:
+                mapping = table.holding(operation, item.span.start, item.span.stop)
+                if mapping:
+                    count = counts.setdefault(mapping, mapping.count and mapping.count - 1)
+                    counts[mapping] = count and (0 if item.deletes else count)
+                    mapping.busy_thread = threading.get_ident()
+                    placed.append((item, mapping))
+                elif present and item.span:
+                    raise _absence(operation, target, item.span.start, item.span.stop)
+        returning = [(item, each) for item, each in placed if item.copies and (always or counts[each] == 0)]
+        if any(counts[mapping] == 0 for _, mapping in returning):
+            # Freeing would wait for kernels on every stream anyway, but then their results would be lost.
+            target.plugin.drain(target.ordinal)
+        for item, mapping in returning:
+            copy(item.array, _copy_of(item, mapping, table))
+        for mapping, count in counts.items():
+            mapping.count = count
+    finally:
+        table.let_go(counts)
+
+
+def target_enter_data(
+    *,
+    to: Items = (),
+    alloc: Items = (),
+    device: int | None = None,
+    always: bool = False,
+    present: bool = False,
+) -> None:
+    """Map contiguous host arrays, or count one more use of those that are mapped.
+
+    `to` items are copied if they are new, or with `always`. With `present`, a new one is an error.
+    """
+    operation, target = "target_enter_data", registry.target(device)
+    items = _items(operation, to, copies=True) + _items(operation, alloc)
+    if target.number != HOST:
+        _enter(operation, target, items, always, present)
+
+
+def target_exit_data(
+    *,
+    from_: Items = (),
+    release: Items = (),
+    delete: Items = (),
+    device: int | None = None,
+    always: bool = False,
+    present: bool = False,
+) -> None:
+    """Count one use less, or none for `delete`, and unmap what is left with none.
+
+    `from_` items are copied back if they are unmapped, or with `always`. An item that is not mapped is
+    ignored, or with `present` an error.
+    """
+    operation, target = "target_exit_data", registry.target(device)
+    items = (
+        _copied_back(operation, from_) + _items(operation, release) + _items(operation, delete, deletes=True)
+    )
+    if target.number != HOST:
+        _exit(operation, target, items, always, present)
+
+
+def _is_whole(target: Target, item: _Item) -> bool:
+    """A block may have deleted an item, and mapped only a part of it again."""
+    table = table_for(target)
+    with table.lock:
+        mapping = table.meeting(item.span.start, item.span.stop)
+    return mapping is not None and mapping.has(item.span.start, item.span.stop)
+
+
+@contextlib.contextmanager
+def target_data(
+    *,
+    to: Items = (),
+    from_: Items = (),
+    tofrom: Items = (),
+    alloc: Items = (),
+    device: int | None = None,
+    always: bool = False,
+    present: bool = False,
+) -> Iterator[None]:
+    """`target_enter_data` before the block, and `target_exit_data` after it.
+
+    If the block raises, the items are released and nothing is copied back.
+    """
+    operation, target = "target_data", registry.target(device)
+    results, both = _copied_back(operation, from_), _copied_back(operation, tofrom)
+    items = _items(operation, to, copies=True) + both + _items(operation, alloc)
+    items += [item._replace(copies=False) for item in results]
+    if target.number == HOST:
+        yield
+        return
+    held = [item._replace(copies=False) for item in _enter(operation, target, items, always, present)]
+    try:
+        yield
+        _exit(operation, target, held + [item for item in results + both if item.span], always, False)
+    except BaseException:
+        _exit(operation, target, [item for item in held if _is_whole(target, item)], False, False)
+        raise
+
+
+def _look_up(
+    operation: str, target: Target, view: Any, must_exist: bool
+) -> tuple[Described, DeviceArray | None]:
+    array, address, start, stop = _read(operation, view)
+    if target.number == HOST:
+        return array, None
+    table = table_for(target)
+    with table.lock:
+        mapping = table.holding(operation, start, stop)
+    if mapping:
+        return array, _on_device(array, address + mapping.shift, target.number, mapping.storage)
+    if must_exist and start < stop:
+        raise _absence(operation, target, start, stop)
+    return array, None
+
+
+def mapped(view: Any, device: int | None = None) -> Any:
+    """The device's view of any view of mapped data, as a DeviceArray. On the host it is `view` itself."""
+    target = registry.target(device)
+    array, there = _look_up("mapped", target, view, True)
+    if there is not None:
+        return there
+    return view if target.number == HOST else _on_device(array, 0, target.number, None)
+
+
+def target_update(
+    *, to: Items = (), from_: Items = (), device: int | None = None, present: bool = False
+) -> None:
+    """Copy any views of mapped data now. One that is not mapped is ignored, or with `present` an error."""
+    operation, target = "target_update", registry.target(device)
+    pairs: list[tuple[Any, Any]] = []
+    for view in _arrays(to):
+        array, there = _look_up(operation, target, view, present)
+        if there is not None:
+            pairs.append((there, array))
+    for view in _arrays(from_):
+        array, there = _look_up(operation, target, view, present)
+        _require_writable(operation, array)
+        if there is not None:
+            pairs.append((array, there))
+    for dst, src in pairs[1:]:  # so that a bad one is refused before the first is written
+        checked_transfer(operation, *byte_pairs(operation, describe(dst), describe(src))[0])
+    for dst, src in pairs:
+        copy(dst, src)

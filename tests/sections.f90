@@ -1,0 +1,53 @@
+! Hands real descriptors to a callback, and checks what the callback has done through them.
+module sections
+  use iso_c_binding
+  implicit none
+
+  abstract interface
+    subroutine any_array(a) bind(c)
+      type(*), dimension(..) :: a
+    end subroutine
+    subroutine pointer_array(a) bind(c)
+      import
+      real(c_double), pointer :: a(:, :)
+    end subroutine
+  end interface
+
+contains
+
+  ! The callback is to reverse the order of the section's elements. Returns how many of the array's are wrong.
+  integer(c_int) function pass_section(callback) bind(c) result(wrong)
+    procedure(pointer_array) :: callback
+    real(c_double), target :: a(-3:7, 5:13)
+    real(c_double) :: expected(-3:7, 5:13)
+    real(c_double), pointer :: section(:, :)
+    integer :: i, j
+    forall (i=-3:7, j=5:13) a(i, j) = 100*i + j
+    expected = a
+    expected(7:-2:-3, 6:12:2) = a(-2:7:3, 12:6:-2)
+    section(-5:, 3:) => a(7:-2:-3, 6:12:2)
+    call callback(section)
+    wrong = count(a /= expected)
+    nullify (section)
+    call callback(section)
+  end function
+
+  subroutine pass_types(callback) bind(c)
+    procedure(any_array) :: callback
+    type, bind(c) :: pair
+      integer(c_int) :: number
+      real(c_float) :: weight
+    end type
+    integer(c_int16_t) :: shorts(3) = [1_c_int16_t, 2_c_int16_t, 3_c_int16_t]
+    complex(c_float_complex) :: number = (1, 2)
+    logical(c_bool) :: flags(2) = [.true._c_bool, .false._c_bool]
+    character(kind=c_char, len=3) :: words(2) = ["abc", "def"]
+    type(pair) :: pairs(1) = [pair(1, 2)]
+    call callback(shorts(3:1:-2))
+    call callback(shorts(3:2))
+    call callback(number)
+    call callback(flags)
+    call callback(words)
+    call callback(pairs)
+  end subroutine
+end module
