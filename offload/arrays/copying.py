@@ -65,7 +65,7 @@ def copy_bytes(operation: str, dst: Described, src: Described, task: int = 0) ->
         raise last_exception(operation)
 
 
-def _copy_checked(operation: str, dst: Described, src: Described, task: int = 0) -> None:
+def copy_checked(operation: str, dst: Described, src: Described, task: int = 0) -> None:
     dtype = dst.dtype
     # `byte_pairs` would give the same answer, but add a third to the time of a small fill.
     if dtype is src.dtype and not dtype.hasobject and dtype.names is None:
@@ -81,7 +81,7 @@ def add_copy(task: int, dst: Any, src: Any) -> object:
     outcome = builtin(_quick_entry)(dst, src, task)
     if outcome == DECLINED:
         dst, src = describe(dst), describe(src)
-        _copy_checked("copy", dst, src, task)
+        copy_checked("copy", dst, src, task)
     elif outcome == FAILED:
         raise last_exception("copy")
     return dst, src
@@ -99,7 +99,7 @@ def copy(dst: Any, src: Any) -> None:
     """
     outcome = builtin(_quick_entry)(dst, src, 0)
     if outcome == DECLINED:
-        _copy_checked("copy", describe(dst), describe(src))
+        copy_checked("copy", describe(dst), describe(src))
     elif outcome == FAILED:
         raise last_exception("copy")
 
@@ -110,7 +110,7 @@ def fill(dst: Any, value: Any) -> None:
     A value that the dtype cannot hold, such as 1.5 or 300 for uint8, is an error. Floats are rounded.
     """
     dst = describe(dst)
-    _copy_checked("fill", dst, _fill_source(value, dst.dtype))
+    copy_checked("fill", dst, _fill_source(value, dst.dtype))
 
 
 def add_fill(task: int, dst: Any, value: Any) -> object:
@@ -118,7 +118,7 @@ def add_fill(task: int, dst: Any, value: Any) -> object:
     dst = describe(dst)
     items = _fill_source(value, dst.dtype)
     items = items.copy() if isinstance(items, np.ndarray) else items
-    _copy_checked("fill", dst, items, task)
+    copy_checked("fill", dst, items, task)
     return dst, items
 
 

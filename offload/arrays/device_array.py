@@ -183,7 +183,7 @@ class DeviceArray(OwnArray):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """`stream` has nothing to wait for, because our copies are complete when they return."""
+        """`stream` waits for nothing: blocking copies are complete, and queued ones have their Events."""
         operand, device = self._operand, self.__dlpack_device__()
         wanted = device if dl_device is None else (operator.index(dl_device[0]), dl_device[1])
         if wanted != device and (copy is False or wanted != (DLPACK_CPU, 0)):

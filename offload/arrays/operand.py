@@ -68,6 +68,8 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, or
 
 
 def is_contiguous(array: Described, orders: str = "CF") -> bool:
+    if isinstance(array, np.ndarray):
+        return any(array.flags[order] for order in orders)  # type: ignore[index]
     return any(is_dense(array.shape, array.strides, array.itemsize, order) for order in orders)
 
 

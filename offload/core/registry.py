@@ -158,10 +158,10 @@ def target(device: int | None) -> Target:
         raise FatalDeviceError(
             "the device is omp_invalid_device (the default if offloading is mandatory and impossible)"
         )
+    if number >= 0 and number < len(known := targets()):
+        return known[number]
     if number == HOST or number == len(targets()):
         return host()
-    if 0 <= number < len(targets()):
-        return targets()[number]
     kind = FatalDeviceError if settings.offload_policy() == "mandatory" else ValueError
     raise kind(
         f"there is no device {number}: use a number from -1 to {len(targets())}, both of which are the host"
@@ -199,6 +199,7 @@ def gpu_holding(address: int) -> int:
 _default_key = Word()
 libc.pthread_key_create(_default_key, 0)
 _main_default = Word()
+_default_cache = threading.local()  # asking for the key takes as long as a small host copy
 
 
 def set_default_device(device: int) -> None:
@@ -206,6 +207,7 @@ def set_default_device(device: int) -> None:
     if not -(2**31) <= number < 2**31:
         raise ValueError(f"{number} is no device number")
     libc.pthread_setspecific(_default_key.value, 2 * number + 1)
+    _default_cache.number = number
     if threading.get_ident() == threading.main_thread().ident:
         _main_default.value = 2 * number + 1
 
@@ -217,8 +219,11 @@ def _initial_default_device() -> int:
 
 
 def default_device() -> int:
-    stored = libc.pthread_getspecific(_default_key.value)
-    if not stored:
-        stored = _main_default.value or 2 * _initial_default_device() + 1
-        libc.pthread_setspecific(_default_key.value, stored)
-    return stored >> 1
+    number: int | None = getattr(_default_cache, "number", None)
+    if number is None:
+        stored = libc.pthread_getspecific(_default_key.value)
+        if not stored:
+            stored = _main_default.value or 2 * _initial_default_device() + 1
+            libc.pthread_setspecific(_default_key.value, stored)
+        number = _default_cache.number = stored >> 1
+    return number

@@ -64,11 +64,11 @@ def _copy_in_element_order(dst: Descriptor, src: Descriptor, truncate: bool) -> 
 
 
 def _assign_array(dst: Descriptor, src: Descriptor, realloc: bool, truncate: bool) -> None:
-    if not src.is_allocated:
+    if src._array is None:
         raise ValueError("assign: src is not allocated")
-    require_same_type("assign", dst.dtype, src.dtype)
-    if dst.is_allocated and src.shape in (dst.shape, ()):
-        copy(dst.array, src.array)
+    require_same_type("assign", dst._dtype, src._dtype)
+    if dst._array is not None and src._shape in (dst._shape, ()):
+        copy(dst._array, src._array)
     elif realloc and dst._home and src.rank == dst.rank and not (truncate and _can_be_cut(dst, src)):
         storage = dst._new_storage(src.shape)
         copy(storage, src.array)  # before the old storage goes, which src may be a section of
@@ -152,6 +152,9 @@ def assign(
     longer contiguous `src` is cut. An address stands for `nbytes` contiguous bytes on `device` or on the
     host. An integer `src` is a scalar unless `nbytes` is given.
     """
+    if nbytes is None and type(dst) is type(src) is Descriptor:
+        _assign_array(dst, src, realloc, truncate)
+        return
     if nbytes is not None or isinstance(dst, int | np.integer):
         dst, src = _with_addresses(dst, src, nbytes, device)
     if isinstance(src, _SCALARS):

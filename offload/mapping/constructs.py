@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.copying import copy
+from ..arrays.copying import copy_checked
 from ..arrays.device_array import DeviceArray
 from ..arrays.dtypes import refuse_objects
 from ..arrays.operand import Described, Operand, is_contiguous, operand_of
@@ -21,9 +21,10 @@ from ..core import registry
 from ..core.allocation import Allocation
 from ..core.registry import Target
 from ..core.transfer import HOST
-from .table import Mapping, MappingError, Table, table_for
+from .table import Mapping, MappingError, table_for
 
 Items = Iterable[Any]
+_LISTS = (list, tuple)
 
 
 class _Item(NamedTuple):
@@ -34,19 +35,16 @@ class _Item(NamedTuple):
     deletes: bool
 
 
-def _read(operation: str, given: Any) -> tuple[Described, int, int, int]:
-    """The array, its address, and the start and the end of its span."""
+def _read(operation: str, given: Any) -> Described:
     array = describe(given)
     if isinstance(array, Operand) and array.device != HOST:
         raise TypeError(f"{operation}: the array is on device {array.device}; pass the host's array")
     refuse_objects(operation, array.dtype)
-    return array, *locate(array)
+    return array
 
 
 def _arrays(items: Items) -> Items:
     """A lone array would otherwise pass for the list of its rows."""
-    if type(items) in (list, tuple):
-        return items
     return [items] if hasattr(items, "shape") or isinstance(items, bytes | bytearray) else items
 
 
@@ -58,7 +56,8 @@ def _require_writable(operation: str, array: Described) -> None:
 def _items(operation: str, arrays: Items, copies: bool = False, deletes: bool = False) -> list[_Item]:
     items = []
     for given in _arrays(arrays):
-        array, address, start, stop = _read(operation, given)
+        array = _read(operation, given)
+        address, start, stop = locate(array)
         if not is_contiguous(array):
             raise MappingError(
                 f"{operation}: an item of shape {array.shape} with strides {array.strides} is not "
@@ -75,14 +74,11 @@ def _copied_back(operation: str, arrays: Items) -> list[_Item]:
     return items
 
 
-def _on_device(array: Described, address: int, device: int, owner: object) -> DeviceArray:
-    return DeviceArray(
-        operand_of((address, array.shape, array.strides, array.itemsize, device, 0, True, array.dtype, owner))
+def _on_device(array: Described, address: int, mapping: Mapping, target: Target) -> Operand:
+    address, device, owner = address + mapping.shift, target.number, mapping.storage
+    return operand_of(
+        (address, array.shape, array.strides, array.itemsize, device, 0, True, array.dtype, owner)
     )
-
-
-def _copy_of(item: _Item, mapping: Mapping, table: Table) -> DeviceArray:
-    return _on_device(item.array, item.address + mapping.shift, table.target.number, mapping.storage)
 
 
 def _absence(operation: str, target: Target, start: int, stop: int) -> MappingError:
@@ -118,7 +114,7 @@ def _enter(operation: str, target: Target, items: list[_Item], always: bool, pre
                 mapping.shift = storage.address - mapping.start
         for item, mapping in placed:
             if item.copies and (always or mapping.count == 0):
-                copy(_copy_of(item, mapping, table), item.array)
+                copy_checked(operation, _on_device(item.array, item.address, mapping, target), item.array)
         for mapping in claimed:  # once, however many items lie in it
             mapping.count = None if mapping.count is None else mapping.count + 1
     finally:
@@ -146,7 +142,7 @@ def _exit(operation: str, target: Target, items: list[_Item], always: bool, pres
             # Freeing would wait for kernels on every stream anyway, but then their results would be lost.
             target.plugin.drain(target.ordinal)
         for item, mapping in returning:
-            copy(item.array, _copy_of(item, mapping, table))
+            copy_checked(operation, item.array, _on_device(item.array, item.address, mapping, target))
         for mapping, count in counts.items():
             mapping.count = count
     finally:
@@ -193,12 +189,13 @@ def target_exit_data(
         _exit(operation, target, items, always, present)
 
 
-def _is_whole(target: Target, item: _Item) -> bool:
-    """A block may have deleted an item, and mapped only a part of it again."""
-    table = table_for(target)
-    with table.lock:
-        mapping = table.meeting(item.span.start, item.span.stop)
-    return mapping is not None and mapping.has(item.span.start, item.span.stop)
+def _release(operation: str, target: Target, items: list[_Item]) -> None:
+    """Those that are still mapped whole: a block may have deleted one, and mapped a part of it again."""
+    table, whole = table_for(target), []
+    for item in items:
+        with table.lock, contextlib.suppress(MappingError):
+            whole += [item] if table.holding(operation, item.span.start, item.span.stop) else []
+    _exit(operation, target, whole, False, False)
 
 
 @contextlib.contextmanager
@@ -228,33 +225,29 @@ def target_data(
         yield
         _exit(operation, target, held + [item for item in results + both if item.span], always, False)
     except BaseException:
-        _exit(operation, target, [item for item in held if _is_whole(target, item)], False, False)
+        _release(operation, target, held)
         raise
 
 
-def _look_up(
-    operation: str, target: Target, view: Any, must_exist: bool
-) -> tuple[Described, DeviceArray | None]:
-    array, address, start, stop = _read(operation, view)
-    if target.number == HOST:
-        return array, None
+def _look_up(operation: str, target: Target, array: Described, must_exist: bool) -> Operand | None:
+    address, start, stop = locate(array)
     table = table_for(target)
     with table.lock:
         mapping = table.holding(operation, start, stop)
     if mapping:
-        return array, _on_device(array, address + mapping.shift, target.number, mapping.storage)
-    if must_exist and start < stop:
+        return _on_device(array, address, mapping, target)
+    if must_exist and start < stop and target.number != HOST:
         raise _absence(operation, target, start, stop)
-    return array, None
+    return None
 
 
 def mapped(view: Any, device: int | None = None) -> Any:
     """The device's view of any view of mapped data, as a DeviceArray. On the host it is `view` itself."""
-    target = registry.target(device)
-    array, there = _look_up("mapped", target, view, True)
-    if there is not None:
-        return there
-    return view if target.number == HOST else _on_device(array, 0, target.number, None)
+    target, array = registry.target(device), _read("mapped", view)
+    if target.number == HOST:
+        return view
+    there = _look_up("mapped", target, array, True)
+    return DeviceArray(there or _on_device(array, 0, Mapping(0, 0, None), target))
 
 
 def target_update(
@@ -262,17 +255,17 @@ def target_update(
 ) -> None:
     """Copy any views of mapped data now. One that is not mapped is ignored, or with `present` an error."""
     operation, target = "target_update", registry.target(device)
-    pairs: list[tuple[Any, Any]] = []
-    for view in _arrays(to):
-        array, there = _look_up(operation, target, view, present)
-        if there is not None:
+    pairs: list[tuple[Described, Described]] = []
+    for view in to if type(to) in _LISTS else _arrays(to):
+        array = _read(operation, view)
+        if there := _look_up(operation, target, array, present):
             pairs.append((there, array))
-    for view in _arrays(from_):
-        array, there = _look_up(operation, target, view, present)
+    for view in from_ if type(from_) in _LISTS else _arrays(from_):
+        array = _read(operation, view)
         _require_writable(operation, array)
-        if there is not None:
+        if there := _look_up(operation, target, array, present):
             pairs.append((array, there))
     for dst, src in pairs[1:]:  # so that a bad one is refused before the first is written
-        checked_transfer(operation, *byte_pairs(operation, describe(dst), describe(src))[0])
+        checked_transfer(operation, *byte_pairs(operation, dst, src)[0])
     for dst, src in pairs:
-        copy(dst, src)
+        copy_checked(operation, dst, src)

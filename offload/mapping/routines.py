@@ -58,7 +58,7 @@ def _mapped_address(ptr: Any, device_num: int) -> int:
         return address
     table = table_for(target)
     with table.lock:
-        mapping = table.settled(address, address)
+        mapping = table.holding("ptr", address, address)
     return address + mapping.shift if mapping else 0
 
 
@@ -109,7 +109,7 @@ def omp_target_disassociate_ptr(ptr: Any, device_num: int) -> int:
     """Undo `omp_target_associate_ptr`, copying and freeing nothing. Returns 0, or an errno."""
     table, start = table_for(registry.target(operator.index(device_num))), _address(ptr, "ptr", HOST)
     with table.lock:
-        mapping = table.settled(start, start)
+        mapping = table.holding("ptr", start, start)
         if mapping is None or mapping.start != start or mapping.count is not None:
             raise ValueError(f"{start:#x} is not the start of a range from omp_target_associate_ptr")
         table.remove(mapping)

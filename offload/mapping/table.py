@@ -24,9 +24,6 @@ class Mapping:
     storage: object = None
     busy_thread: int = 0  # whose construct is under way
 
-    def has(self, start: int, stop: int) -> bool:
-        return self.start <= start and stop <= self.stop
-
 
 class Table:
     """Callers hold `lock`, but only for bookkeeping: a construct that copies keeps its own mappings busy."""
@@ -41,27 +38,23 @@ class Table:
     def meeting(self, start: int, stop: int) -> Mapping | None:
         """The last mapping that shares a byte with a range, or holds an empty range's address."""
         position = bisect.bisect(self._starts, stop - 1 if stop > start else start)
-        mapping = self._mappings[position - 1] if position else None
-        return mapping if mapping and mapping.stop > start else None
-
-    def settled(self, start: int, stop: int) -> Mapping | None:
-        """`meeting`, once no other thread's construct is under way on it."""
-        while (mapping := self.meeting(start, stop)) and mapping.busy_thread:
-            if mapping.busy_thread == threading.get_ident():
-                break
-            self._changed.wait()
-        return mapping
+        if position and (mapping := self._mappings[position - 1]).stop > start:
+            return mapping
+        return None
 
     def await_all(self, ranges: list[range]) -> None:
-        """Return when all of the ranges are settled at once."""
+        """Return when no other thread has a construct under way on any of the ranges."""
         mine = 0, threading.get_ident()
         while any((each := self.meeting(r.start, r.stop)) and each.busy_thread not in mine for r in ranges):
             self._changed.wait()
 
     def holding(self, operation: str, start: int, stop: int) -> Mapping | None:
-        """The settled mapping that has all of a range, or None if none has any of it."""
-        mapping = self.settled(start, stop)
-        if mapping and not mapping.has(start, stop):
+        """The mapping that has all of a range, or None if none has any. It waits for other threads'."""
+        while (mapping := self.meeting(start, stop)) and mapping.busy_thread:
+            if mapping.busy_thread == threading.get_ident():
+                break
+            self._changed.wait()
+        if mapping and not (mapping.start <= start and stop <= mapping.stop):
             raise MappingError(
                 f"{operation}: the {stop - start} bytes at {start:#x} are only partly mapped on device "
                 f"{self.target.number}, by {mapping.stop - mapping.start} at {mapping.start:#x}; "

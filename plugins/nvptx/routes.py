@@ -80,23 +80,18 @@ def _choose_for_pinned(transfer: Transfer, is_one_call: bool) -> int:
     host = transfer.src if is_upload else transfer.dst
     run, has_many_threads = _longest_run(transfer, host), POOL.size >= TUNING.many_threads
     is_wasteful = wasteful_bytes(transfer) >= TUNING.wasteful_bytes
+    is_near = abs(host.stride[1]) < TUNING.driver_pitch
     if is_upload:
         is_narrow = has_many_threads and run < (WIDE_ROW if is_wasteful else TUNING.narrow_upload)
-        suits_driver = (
-            nbytes >= TUNING.driver_upload_bytes and transfer.extent[0] >= TUNING.driver_upload_width
-        )
+        # The engine leaves all of the GPU's cores to the kernels that run beside a queued copy.
+        least_bytes = TUNING.trickle_bytes if transfer.is_queued and is_near else TUNING.driver_upload_bytes
+        suits_driver = nbytes >= least_bytes and transfer.extent[0] >= TUNING.driver_upload_width
     else:
         is_narrow = run < (TUNING.narrow_download if has_many_threads else TUNING.narrow_download_alone)
-        suits_driver = transfer.extent[0] >= WIDE_ROW and abs(host.stride[1]) < TUNING.driver_download_pitch
+        suits_driver = transfer.extent[0] >= WIDE_ROW and is_near
 
     if is_narrow and nbytes // run >= TUNING.narrow_rows:
         return _take(STAGED, transfer, "the bus is slow for narrow rows, so threads pack them")
-    if (
-        transfer.is_queued
-        and transfer.extent[0] >= TUNING.queued_engine_width
-        and nbytes >= TUNING.trickle_bytes
-    ):
-        suits_driver = abs(host.stride[1]) < TUNING.driver_download_pitch
     if is_one_call and suits_driver:
         return _take(DRIVER, transfer, "wide rows of pinned memory")
     if is_wasteful:

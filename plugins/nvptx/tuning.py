@@ -21,15 +21,14 @@ class _Tuning(Struct):
     narrow_download_alone: int = 8  # with fewer than `many_threads`
 
     # Pinned memory with wide rows: the copy engine reaches 55 GB/s, and a kernel 48-52. But the engine is
-    # slow to read what is in the CPU's caches, and to write rows that are far apart.
+    # slow to read what is in the CPU's caches, and for rows that are far apart.
     driver_upload_bytes: int = 48 * MiB
     driver_upload_width: int = 1024
-    driver_download_pitch: int = 1 * MiB
+    driver_pitch: int = 1 * MiB
     engine_bytes: int = 1 * MiB  # for a flat part of a larger job
 
     # Queued copies across the bus, which the caller's kernels should be able to run beside. A full grid that
-    # waits for the bus stops those; a few groups of threads are as quick, and the copy engine needs none.
-    queued_engine_width: int = 256
+    # waits for the bus stops those; a few groups of threads, with this much under way, are as quick.
     trickle_bytes: int = 512 * KiB  # a smaller launch is soon over
     upload_in_flight: int = 192 * KiB
     download_in_flight: int = 128 * KiB
