@@ -118,6 +118,24 @@ def test_tensors_that_are_not_plain_memory(tensor, torch):
     }.items():
         with pytest.raises(TypeError, match=remedy):
             offload.to_host(bad)
+        with pytest.raises(TypeError, match=remedy):
+            offload.copy(torch.empty(bad.shape, dtype=bad.dtype), bad)
+
+
+@pytest.mark.parametrize(
+    "name", ["bool", "uint8", "int16", "int64", "float16", "float64", "complex64", "bfloat16"]
+)
+def test_every_type_of_tensor_copies_to_tensors_and_arrays(name, tensor, torch):
+    src = tensor.to(getattr(torch, name))
+    dst = torch.zeros_like(src)
+    for part in (np.s_[1, 2], np.s_[:0], np.s_[2:, ::3]):
+        offload.copy(dst[part], src[part])
+        assert torch.equal(dst[part], src[part])
+    result = np.zeros((10, 6), name)
+    offload.copy(result, src.T)
+    assert np.array_equal(result, GRID.T.astype(name))
+    with pytest.raises(TypeError, match="never cast"):
+        offload.copy(dst, torch.empty_like(src, dtype=torch.uint4))
 
 
 def test_a_plan_notices_moved_storage(tensor):

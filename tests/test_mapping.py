@@ -94,6 +94,16 @@ def test_updates_move_only_their_own_bytes(device):
     assert array.tolist() == [[0, 1, 1, 1], [0, 0, 1, 1], [0, 1, 1, 1]]
 
 
+def test_records_with_gaps_and_read_only_views(device):
+    records = np.zeros(3, "i4,i4,i4")
+    with target_data(to=[records]):
+        records[:] = 1
+        target_update(to=[records[["f0", "f2"]][::2]])
+        assert on_device(records) == [(1, 0, 1), (0, 0, 0), (1, 0, 1)]
+        with pytest.raises(ValueError, match="read-only"):
+            target_update(from_=[np.broadcast_to(records, 3)])
+
+
 def test_a_sections_base_pointer_lies_outside_its_storage(device):
     array, result = np.arange(4000).reshape(1000, 4), np.zeros((2, 2), int)
     with target_data(to=[array[900:903]]):

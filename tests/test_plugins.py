@@ -1,6 +1,7 @@
 """Other people's plugins, and the conformance checks, which our own devices pass too."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
 from machine import DEVICES, OPAQUE_DEVICES, OPAQUE_PLUGIN
@@ -9,41 +10,18 @@ import offload
 from offload.testing import ConformanceError, check_device
 from offload.testing.conformance import RULES
 
-PLUGIN = """
-    import ctypes, itertools
-    import offload
+MANUAL = (Path(__file__).parents[1] / "docs/plugins.rst").read_text()
+PLUGIN = (
+    textwrap.dedent(MANUAL.partition(".. code:: python")[2].partition("The contract")[0])
+    + """
+class Idle(Shelf):
+    def copy(self, *arguments):
+        pass
 
-    class Shelf(offload.plugin.Plugin):
-        api_version = 1
-
-        def __init__(self):
-            self.blocks, self.numbers = {}, itertools.count(1)
-
-        def device_count(self):
-            return 1
-
-        def allocate(self, ordinal, nbytes):
-            number = next(self.numbers)
-            self.blocks[number] = ctypes.create_string_buffer(nbytes)
-            return number << 40
-
-        def free(self, ordinal, address):
-            del self.blocks[address >> 40]
-
-        def copy(self, dst_ordinal, dst, src_ordinal, src, nbytes):
-            ctypes.memmove(self.find(dst_ordinal, dst), self.find(src_ordinal, src), nbytes)
-
-        def find(self, ordinal, address):
-            number, offset = divmod(address, 1 << 40)
-            return address if ordinal == -1 else ctypes.addressof(self.blocks[number]) + offset
-
-    class Idle(Shelf):
-        def copy(self, *arguments):
-            pass
-
-    class FromTheFuture(Shelf):
-        api_version = 2
+class FromTheFuture(Shelf):
+    api_version = 2
 """
+)
 
 
 @pytest.fixture
@@ -51,7 +29,7 @@ def run_installed(run_python, tmp_path):
     """Run a script with the given classes installed as plugins, as pip would leave them."""
 
     def run(script, **plugins):
-        (tmp_path / "shelf.py").write_text(textwrap.dedent(PLUGIN))
+        (tmp_path / "shelf.py").write_text(PLUGIN)
         metadata = tmp_path / "shelf-1.dist-info"
         metadata.mkdir()
         (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: shelf\nVersion: 1\n")

@@ -222,6 +222,15 @@ def test_threads_work_is_complete_on_return_on_a_callers_stream():
         assert (dst == 2).all()
 
 
+def test_very_many_tight_rows_go_to_threads_even_on_a_callers_stream():
+    _, dst, expected = mirrored_array("pinned", (1 << 20, 4), "u1")
+    _, src, expected_src = mirrored_array("gpu", (1 << 20, 3), "u1")
+    expected[:, :3] = expected_src
+    with overridden(TUNING, preferred_route=routes.AUTO), QUEUES["callers-stream"]() as queue:
+        queue.copy(dst[:, :3], src)
+        assert np.array_equal(dst, expected)
+
+
 def test_a_waiting_queue_holds_up_no_other_copy():
     dst, src, stream = filled("gpu", 0, (2, 1 << 18)), filled("host", 1, 1 << 18), new_stream()
     offload.copy(dst[0], src)

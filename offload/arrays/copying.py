@@ -18,6 +18,7 @@ from .operand import Described, Operand
 from .pairs import byte_pairs, checked_transfer
 from .plans import Plan, run_plan
 from .readers import NotAnArrayError, describe
+from .tensors import read_tensor_quickly
 from .views import View, described_already, is_empty, pair_views, plain_dtype, read_view
 
 _BRIEF_BYTES = 128 << 10  # taking the GIL back from a busy thread would cost far more than such a host copy
@@ -37,25 +38,38 @@ def carry_out(transfer: Transfer, dst: View, src: View, task: int) -> bool:
 
 
 @compiled
-def _copy_described(dst: int, src: int, task_object: int) -> bool:
-    transfer, dst_view, src_view = local(Transfer), local(View), local(View)
-    read_view(dst_view, dst)
-    read_view(src_view, src)
-    task = PyLong_AsLongLong(task_object)
-    return pair_views(transfer, dst_view, src_view) and carry_out(transfer, dst_view, src_view, task)
+def copy_views(dst: View, src: View, task: int) -> int:
+    """Returns a new Python integer."""
+    transfer = local(Transfer)
+    is_done = pair_views(transfer, dst, src) and carry_out(transfer, dst, src, task)
+    return PyLong_FromLongLong(DONE if is_done else FAILED)
 
 
 @compiled
 def _bytes_entry(_: int, arguments: list[int], count: int) -> int:
-    return PyLong_FromLongLong(_copy_described(arguments[0], arguments[1], arguments[2]))
+    dst, src = local(View), local(View)
+    read_view(dst, arguments[0])
+    read_view(src, arguments[1])
+    return copy_views(dst, src, PyLong_AsLongLong(arguments[2]))
+
+
+@helper
+def _read_quickly(view: View, array: int) -> int:
+    """The address of the array's dtype object, if that is plain and reading takes no Python; else 0."""
+    described = described_already(array)
+    if not described:
+        return read_tensor_quickly(view, array)
+    read_view(view, described)
+    return plain_dtype(described)
 
 
 @compiled
 def _quick_entry(_: int, arguments: list[int], count: int) -> int:
-    """Copy between NumPy's arrays and ours of one plain dtype, with no Python. It declines the rest."""
-    dst, src = described_already(arguments[0]), described_already(arguments[1])
-    if dst and src and plain_dtype(dst) == plain_dtype(src) != 0:
-        return PyLong_FromLongLong(DONE if _copy_described(dst, src, arguments[2]) else FAILED)
+    """Copy between NumPy's, PyTorch's and our arrays of one plain dtype. It declines the rest."""
+    dst, src = local(View), local(View)
+    dtype = _read_quickly(dst, arguments[0])
+    if dtype and dtype == _read_quickly(src, arguments[1]):
+        return copy_views(dst, src, PyLong_AsLongLong(arguments[2]))
     return PyLong_FromLongLong(DECLINED)
 
 

@@ -17,11 +17,13 @@ _READ_ONLY, _IS_COPY = 1, 2
 
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_NAMES = {(code, bits): f"{name}{bits}" for code, name in _FAMILIES.items() for bits in (8, 16, 32, 64, 128)}
-_NAMES |= {(code, 8): f"float8_{name}" for code, name in enumerate(_FLOAT8, start=7)}
-_NAMES[6, 8] = "bool"
-del _NAMES[2, 128]  # NumPy's float128 is another format
-_CODES = {name: code for (code, _), name in _NAMES.items()}
+TYPE_NAMES = {
+    (code, bits): f"{name}{bits}" for code, name in _FAMILIES.items() for bits in (8, 16, 32, 64, 128)
+}
+TYPE_NAMES |= {(code, 8): f"float8_{name}" for code, name in enumerate(_FLOAT8, start=7)}
+TYPE_NAMES[6, 8] = "bool"
+del TYPE_NAMES[2, 128]  # NumPy's float128 is another format
+_CODES = {name: code for (code, _), name in TYPE_NAMES.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -51,7 +53,7 @@ class _VersionedTensor(ctypes.Structure):
 
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -60,8 +62,8 @@ def _open(capsule: object) -> tuple[_Tensor, bool]:
     """The capsule's tensor, and whether writing to it would change the array that it came from."""
     name = _capsule_name(capsule)
     if name == b"dltensor":  # before version 1 it cannot say, and NumPy too then assumes read-only
-        return _Tensor.from_address(_capsule_pointer(capsule, name)), False
-    versioned = _VersionedTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+        return _Tensor.from_address(capsule_pointer(capsule, name)), False
+    versioned = _VersionedTensor.from_address(capsule_pointer(capsule, b"dltensor_versioned"))
     if versioned.major != 1:
         raise TypeError(f"DLPack version {versioned.major} is not supported")
     return versioned.tensor, not versioned.flags & (_READ_ONLY | _IS_COPY)
@@ -85,14 +87,14 @@ def read(array: Any) -> Operand:
         capsule = array.__dlpack__(stream=stream)
 
     tensor, is_writable = _open(capsule)
-    if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _NAMES:
+    if tensor.lanes != 1 or (tensor.code, tensor.bits) not in TYPE_NAMES:
         raise TypeError(
             f"DLPack type code {tensor.code} with {tensor.lanes} x {tensor.bits} bits is not supported"
         )
     itemsize = tensor.bits // 8
     strides = [step * itemsize for step in tensor.strides[: tensor.ndim]] if tensor.strides else None
     layout = checked_layout(tensor.shape[: tensor.ndim], strides, itemsize)
-    dtype = named_type(_NAMES[tensor.code, tensor.bits], itemsize)
+    dtype = named_type(TYPE_NAMES[tensor.code, tensor.bits], itemsize)
     return Operand(
         tensor.data + tensor.byte_offset, *layout, itemsize, device, 0, is_writable, dtype, capsule
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core import registry
 from ..core.transfer import HOST, MAX_RANK
-from . import dlpack
+from . import dlpack, tensors
 from .dtypes import ItemType, named_type, refuse_objects
 from .operand import Described, Operand, OwnArray, checked_layout, operand_of
 
@@ -51,6 +51,7 @@ def reader_for(kind: type) -> Callable[[Any], Described]:
     if issubclass(kind, np.ndarray) and not hasattr(kind, "__cuda_array_interface__"):
         return np.asarray
     if _is_a(kind, "torch", "Tensor"):
+        tensors.learn(sys.modules["torch"])
         return read_tensor
     if _is_a(kind, "cupy", "ndarray"):
         return read_cupy

@@ -52,8 +52,8 @@ class Operations(Struct):
 class Plugin(abc.ABC):
     """A family of devices. In plain Python it needs `device_count`, `allocate`, `free` and `copy`.
 
-    A method fails by raising, and may be called from several threads at once. The members after those four
-    are for offload's own plugins, and change without notice.
+    A method fails by raising, and may be called from several threads at once. `device_name` is optional.
+    The other methods are for offload's own plugins, and change without notice.
     """
 
     name = ""  # by default the entry point's, or else the class's

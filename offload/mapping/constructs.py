@@ -10,26 +10,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.copying import copy_checked
 from ..arrays.device_array import DeviceArray
 from ..arrays.dtypes import refuse_objects
-from ..arrays.operand import Described, Operand, is_contiguous, operand_of
-from ..arrays.pairs import byte_pairs, checked_transfer
+from ..arrays.operand import Described, Operand, is_contiguous
+from ..arrays.pairs import checked_transfer
 from ..arrays.readers import describe
 from ..arrays.views import locate
 from ..core import registry
 from ..core.allocation import Allocation
 from ..core.registry import Target
 from ..core.transfer import HOST
-from .table import Mapping, MappingError, table_for
+from .table import Mapping, MappingError, Table, table_for
+from .twins import copy_with_twin, twin_of
 
 Items = Iterable[Any]
-_LISTS = (list, tuple)
+_NONE: Items = ()
 
 
 class _Item(NamedTuple):
     array: Described
-    address: int
     span: range
     copies: bool  # to the device on entry, or back on exit
     deletes: bool
@@ -57,13 +56,12 @@ def _items(operation: str, arrays: Items, copies: bool = False, deletes: bool = 
     items = []
     for given in _arrays(arrays):
         array = _read(operation, given)
-        address, start, stop = locate(array)
         if not is_contiguous(array):
             raise MappingError(
                 f"{operation}: an item of shape {array.shape} with strides {array.strides} is not "
                 "contiguous; map the array around it, and give the section to `mapped` or `target_update`"
             )
-        items.append(_Item(array, address, range(start, stop), copies, deletes))
+        items.append(_Item(array, range(*locate(array)[1:]), copies, deletes))
     return items
 
 
@@ -72,13 +70,6 @@ def _copied_back(operation: str, arrays: Items) -> list[_Item]:
     for item in items:
         _require_writable(operation, item.array)
     return items
-
-
-def _on_device(array: Described, address: int, mapping: Mapping, target: Target) -> Operand:
-    address, device, owner = address + mapping.shift, target.number, mapping.storage
-    return operand_of(
-        (address, array.shape, array.strides, array.itemsize, device, 0, True, array.dtype, owner)
-    )
 
 
 def _absence(operation: str, target: Target, start: int, stop: int) -> MappingError:
@@ -114,7 +105,7 @@ def _enter(operation: str, target: Target, items: list[_Item], always: bool, pre
                 mapping.shift = storage.address - mapping.start
         for item, mapping in placed:
             if item.copies and (always or mapping.count == 0):
-                copy_checked(operation, _on_device(item.array, item.address, mapping, target), item.array)
+                copy_with_twin(operation, item.array, mapping.shift, target.number, True)
         for mapping in claimed:  # once, however many items lie in it
             mapping.count = None if mapping.count is None else mapping.count + 1
     finally:
@@ -142,7 +133,7 @@ def _exit(operation: str, target: Target, items: list[_Item], always: bool, pres
             # Freeing would wait for kernels on every stream anyway, but then their results would be lost.
             target.plugin.drain(target.ordinal)
         for item, mapping in returning:
-            copy_checked(operation, item.array, _on_device(item.array, item.address, mapping, target))
+            copy_with_twin(operation, item.array, mapping.shift, target.number, False)
         for mapping, count in counts.items():
             mapping.count = count
     finally:
@@ -229,16 +220,13 @@ def target_data(
         raise
 
 
-def _look_up(operation: str, target: Target, array: Described, must_exist: bool) -> Operand | None:
-    address, start, stop = locate(array)
-    table = table_for(target)
+def _look_up(operation: str, table: Table, array: Described, must_exist: bool) -> Mapping | None:
+    _, start, stop = locate(array)
     with table.lock:
         mapping = table.holding(operation, start, stop)
-    if mapping:
-        return _on_device(array, address, mapping, target)
-    if must_exist and start < stop and target.number != HOST:
-        raise _absence(operation, target, start, stop)
-    return None
+    if mapping is None and must_exist and start < stop and table.target.number != HOST:
+        raise _absence(operation, table.target, start, stop)
+    return mapping
 
 
 def mapped(view: Any, device: int | None = None) -> Any:
@@ -246,26 +234,31 @@ def mapped(view: Any, device: int | None = None) -> Any:
     target, array = registry.target(device), _read("mapped", view)
     if target.number == HOST:
         return view
-    there = _look_up("mapped", target, array, True)
-    return DeviceArray(there or _on_device(array, 0, Mapping(0, 0, None), target))
+    if mapping := _look_up("mapped", table_for(target), array, True):
+        return DeviceArray(twin_of(array, mapping.shift, target.number, mapping.storage))
+    return DeviceArray(twin_of(array, 0, target.number)._replace(address=0))  # it is empty
 
 
 def target_update(
-    *, to: Items = (), from_: Items = (), device: int | None = None, present: bool = False
+    *, to: Items = _NONE, from_: Items = _NONE, device: int | None = None, present: bool = False
 ) -> None:
     """Copy any views of mapped data now. One that is not mapped is ignored, or with `present` an error."""
     operation, target = "target_update", registry.target(device)
-    pairs: list[tuple[Described, Described]] = []
-    for view in to if type(to) in _LISTS else _arrays(to):
-        array = _read(operation, view)
-        if there := _look_up(operation, target, array, present):
-            pairs.append((there, array))
-    for view in from_ if type(from_) in _LISTS else _arrays(from_):
-        array = _read(operation, view)
-        _require_writable(operation, array)
-        if there := _look_up(operation, target, array, present):
-            pairs.append((array, there))
-    for dst, src in pairs[1:]:  # so that a bad one is refused before the first is written
-        checked_transfer(operation, *byte_pairs(operation, dst, src)[0])
-    for dst, src in pairs:
-        copy_checked(operation, dst, src)
+    table, views = table_for(target), from_ if to is _NONE else to if from_ is _NONE else _NONE
+    # One NumPy view is the usual case, and needs no checks ahead of the copy's own.
+    view: Any = views[0] if type(views) is list and len(views) == 1 else None
+    if type(view) is np.ndarray and (mapping := _look_up(operation, table, view, present)):
+        copy_with_twin(operation, view, mapping.shift, target.number, views is to)
+        return
+    updates = []
+    for views, is_upload in ((to, True), (from_, False)):
+        for view in _arrays(views):
+            array = _read(operation, view)
+            if not is_upload:
+                _require_writable(operation, array)
+            if mapping := _look_up(operation, table, array, present):
+                updates.append((array, mapping, is_upload))
+    for array, mapping, _ in updates[1:]:  # so that one that overlaps itself is refused before any is written
+        checked_transfer(operation, twin_of(array, mapping.shift, target.number), array)
+    for array, mapping, is_upload in updates:
+        copy_with_twin(operation, array, mapping.shift, target.number, is_upload)

@@ -159,6 +159,15 @@ def choose_route(gpu: Gpu, transfer: Transfer, is_alone: bool) -> int:
 
 
 @helper
+def _needs_threads(transfer: Transfer) -> bool:
+    """A kernel would take ten times as long, and milliseconds, to write so many rows to the host."""
+    is_tight = (
+        transfer.dst.ordinal == HOST and transfer.rank > 1 and transfer.dst.stride[1] <= TUNING.tight_pitch
+    )
+    return is_tight and byte_count(transfer) // transfer.extent[0] >= TUNING.tight_rows
+
+
+@helper
 def route_on_stream(gpu: Gpu, transfer: Transfer, is_alone: bool, insists: bool) -> int:
     """A route on which the host never waits, or DECLINE. If the caller `insists`, a slower one will do."""
     route = transfer.choice if is_alone else choose_route(gpu, transfer, False)
@@ -170,4 +179,5 @@ def route_on_stream(gpu: Gpu, transfer: Transfer, is_alone: bool, insists: bool)
         return DRIVER
     # Listing pages in memory waits for the last list's launch, and loading a kernel may wait for all.
     is_best = route == KERNEL and not has_many_pages(transfer) and missing_kernel(gpu, transfer) < 0
-    return KERNEL if is_best or (insists and can_launch(gpu, transfer)) else DECLINE
+    will_do = insists and can_launch(gpu, transfer) and not (route == STAGED and _needs_threads(transfer))
+    return KERNEL if is_best or will_do else DECLINE

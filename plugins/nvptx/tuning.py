@@ -32,6 +32,8 @@ class _Tuning(Struct):
     trickle_bytes: int = 512 * KiB  # a smaller launch is soon over
     upload_in_flight: int = 192 * KiB
     download_in_flight: int = 128 * KiB
+    tight_pitch: int = 16  # so many rows so close together go to threads even from a caller's stream
+    tight_rows: int = 1 * MiB
 
     # Staging. Each chunk costs 10 us of calls, and the first or the last has no other to overlap with.
     chunks: int = 8
