@@ -336,6 +336,7 @@ def test_a_driver_failure_reaches_wait_and_the_queue_recovers(symbol):
     with offload.Queue(GPU, sync_operands=False) as queue:
         before = queue.barrier()
         with (
+            overridden(TUNING, preferred_route=routes.AUTO),
             intercepted(symbol, lambda *_: CUDA_ERROR_UNKNOWN),
             intercepted("cuEventQuery", lambda *_: 600),  # so that the janitor does not see it end first
         ):

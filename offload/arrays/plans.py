@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.checks import check
 from ..core.dispatch import execute_all, wait_for_stream
 from ..core.errors import last_exception
 from ..core.overlap import may_disagree, may_overlap
@@ -67,12 +68,11 @@ def _follow(task: int, device: int, stream: int) -> bool:
 @compiled
 def _run(task: int, address: int, batched: int, count: int) -> bool:
     transfers = at(Transfer, address)
-    if not task:
-        return execute_all(transfers, batched, count)
+    # Memory that was given as an address can have been freed or unpinned since the last run.
     for number in range(count):
-        if not add_transfer(at(Task, task), transfers[number]):
+        if not (add_transfer(at(Task, task), transfers[number]) if task else check(transfers[number])):
             return False
-    return True
+    return task != 0 or execute_all(transfers, batched, count)
 
 
 class _Prepared:

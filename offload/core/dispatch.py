@@ -117,11 +117,7 @@ def execute(transfer: Transfer) -> bool:
 
 @compiled
 def execute_all(transfers: Transfer, batched: int, count: int) -> bool:
-    """Copy independent Transfers. The first `batched` go together; the rest may overlap their source."""
-    # Memory that was given as an address can have been freed or unpinned since the last check.
-    for number in range(count):
-        if not check(transfers[number]):
-            return False
+    """Copy checked, independent Transfers. The first `batched` go together; the rest may overlap."""
     if not route(transfers, batched):
         return False
     for number in range(batched, count):
