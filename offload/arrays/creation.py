@@ -12,7 +12,7 @@ from ..core import registry
 from ..core.checks import check
 from ..core.errors import OutOfMemoryError, last_exception
 from ..core.registry import Target
-from ..core.transfer import HOST
+from ..core.transfer import HOST, SIZE_LIMIT
 from .copying import copy_bytes
 from .device_array import DeviceArray, allocate_operand
 from .dtypes import ForeignType, ItemType, refuse_objects
@@ -131,7 +131,7 @@ def from_pointer(
         operator.index(ptr),
     )
     layout = checked_layout(shape, strides, item_type.itemsize)
-    if not 0 <= address < 2**62 or (address == 0 and 0 not in layout[0]):
+    if not 0 <= address < SIZE_LIMIT or (address == 0 and 0 not in layout[0]):
         raise ValueError(f"from_pointer: {address:#x} is not a valid address")
     operand = Operand(address, *layout, item_type.itemsize, target.number, 0, True, item_type, owner)
     _require_ownership(operand)

@@ -1,13 +1,14 @@
 """DLPack capsules, in and out."""
 
 import ctypes
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from ..core import registry
 from ..core.contract import DLPACK_CPU, DLPACK_CUDA
 from ..core.transfer import HOST
+from ..native import Int32, Struct, words
 from .dtypes import ItemType, named_type
 from .operand import Operand, as_ndarray, checked_layout
 
@@ -26,19 +27,17 @@ del TYPE_NAMES[2, 128]  # NumPy's float128 is another format
 _CODES = {name: code for (code, _), name in TYPE_NAMES.items()}
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),  # in items; NULL means C order
-        ("byte_offset", ctypes.c_uint64),
-    )
+class DLTensor(Struct):
+    data: int
+    device_type: Int32
+    device_id: Int32
+    ndim: Int32
+    code: Annotated[int, ctypes.c_uint8]
+    bits: Annotated[int, ctypes.c_uint8]
+    lanes: Annotated[int, ctypes.c_uint16]
+    shape: int
+    strides: int  # the address of strides in items; NULL means C order
+    byte_offset: int
 
 
 class _VersionedTensor(ctypes.Structure):
@@ -48,7 +47,7 @@ class _VersionedTensor(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", DLTensor),
     )
 
 
@@ -58,11 +57,11 @@ capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 )
 
 
-def _open(capsule: object) -> tuple[_Tensor, bool]:
+def _open(capsule: object) -> tuple[DLTensor, bool]:
     """The capsule's tensor, and whether writing to it would change the array that it came from."""
     name = _capsule_name(capsule)
     if name == b"dltensor":  # before version 1 it cannot say, and NumPy too then assumes read-only
-        return _Tensor.from_address(capsule_pointer(capsule, name)), False
+        return DLTensor.from_address(capsule_pointer(capsule, name)), False
     versioned = _VersionedTensor.from_address(capsule_pointer(capsule, b"dltensor_versioned"))
     if versioned.major != 1:
         raise TypeError(f"DLPack version {versioned.major} is not supported")
@@ -92,8 +91,8 @@ def read(array: Any) -> Operand:
             f"DLPack type code {tensor.code} with {tensor.lanes} x {tensor.bits} bits is not supported"
         )
     itemsize = tensor.bits // 8
-    strides = [step * itemsize for step in tensor.strides[: tensor.ndim]] if tensor.strides else None
-    layout = checked_layout(tensor.shape[: tensor.ndim], strides, itemsize)
+    strides = [step * itemsize for step in words(tensor.strides)[: tensor.ndim]] if tensor.strides else None
+    layout = checked_layout(words(tensor.shape)[: tensor.ndim], strides, itemsize)
     dtype = named_type(TYPE_NAMES[tensor.code, tensor.bits], itemsize)
     return Operand(
         tensor.data + tensor.byte_offset, *layout, itemsize, device, 0, is_writable, dtype, capsule

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.transfer import HOST, MAX_RANK
+from ..core.transfer import HOST, MAX_RANK, SIZE_LIMIT
 from .dtypes import ItemType
 
 
@@ -86,7 +86,7 @@ def checked_layout(
     if len(steps) != len(lengths):
         raise ValueError(f"strides {steps} do not match shape {lengths}")
     reach = sum(max(length, 1) * abs(step) for length, step in zip(lengths, steps, strict=True))
-    if max(reach, math.prod(filter(None, lengths)) * max(itemsize, 1)) >= 2**62:
+    if max(reach, math.prod(filter(None, lengths)) * max(itemsize, 1)) >= SIZE_LIMIT:
         raise ValueError(f"shape {lengths} with strides {steps} is too large for any memory")
     return lengths, steps
 

@@ -21,17 +21,6 @@ _TYPES = {name: named_type(name, bits // 8) for (_, bits), name in dlpack.TYPE_N
 _TYPE_COUNT = len(_TYPES)
 
 
-class _DLTensor(Struct):
-    data: int
-    device_type: Int32
-    device_id: Int32
-    ndim: Int32
-    dtype: Int32  # not read: it does not tell all of PyTorch's types apart
-    shape: int
-    strides: int  # in items
-    byte_offset: int
-
-
 class _ExchangeApi(Struct):
     major: Int32
     minor: Int32
@@ -86,7 +75,7 @@ def _succeeds(result: int) -> bool:
 
 @helper
 def _read(view: View, tensor: int, itemsize: int) -> bool:
-    api, exported, stream = at(_ExchangeApi, _TORCH.api), local(_DLTensor), local(Word)
+    api, exported, stream = at(_ExchangeApi, _TORCH.api), local(dlpack.DLTensor), local(Word)
     if not (
         _is_false(PyObject_GetAttr(tensor, _TORCH.requires_grad))
         and _is_false(PyObject_CallMethodObjArgs(tensor, _TORCH.is_conj, 0))
@@ -115,6 +104,7 @@ def read_tensor_quickly(view: View, array: int) -> int:
     """The address of our dtype object for it, or 0 to decline. The caller holds the GIL."""
     if at(PyObject, array).type != _TORCH.tensor_class:
         return 0
+    # The DLTensor's own type does not tell all of PyTorch's apart.
     theirs = PyObject_GetAttr(array, _TORCH.dtype)
     Py_DecRef(theirs)
     for number in range(_TYPE_COUNT):

@@ -1,5 +1,6 @@
 """Which device a bare address belongs to, for the operations that are not told."""
 
+import ctypes
 from errno import EINVAL
 
 from ..native import Text, call, compiled, libc
@@ -32,15 +33,10 @@ def place_address(side: Side, address: int, nbytes: int, device: int, name: Text
     return True
 
 
-@compiled
-def _place_unnamed(side: Side, address: int, nbytes: int, device: int) -> bool:
-    return place_address(side, address, nbytes, device, "the address")
-
-
 def device_holding(address: int, nbytes: int, device: int, operation: str) -> int:
-    side = Side()
+    side, name = Side(), ctypes.create_string_buffer(b"the address")
     if not (0 < address < SIZE_LIMIT and nbytes < SIZE_LIMIT):
         raise ValueError(f"{operation}: {nbytes} bytes at {address:#x} are not in any memory")
-    if not _place_unnamed(side, address, nbytes, device):
+    if not place_address(side, address, nbytes, device, ctypes.addressof(name)):
         raise last_exception(operation)
     return side.device

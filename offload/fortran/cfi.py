@@ -8,6 +8,7 @@ import numpy as np
 
 from ..arrays.dtypes import ItemType
 from ..arrays.operand import Operand
+from ..core.transfer import SIZE_LIMIT
 from ..native import libc
 
 MAX_RANK = 15
@@ -47,7 +48,7 @@ def _dtype(letter: str, itemsize: int) -> np.dtype[Any]:
 
 
 def _bytes_at(address: int, nbytes: int) -> bytes:
-    if nbytes and (not 0 < address < 2**62 or libc.is_unreadable(address, address + nbytes - 1)):
+    if nbytes and (not 0 < address < SIZE_LIMIT or libc.is_unreadable(address, address + nbytes - 1)):
         raise ValueError(f"from_cfi: {address:#x} is not in host memory")
     return ctypes.string_at(address, nbytes)
 

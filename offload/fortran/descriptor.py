@@ -1,8 +1,9 @@
 """An array with Fortran's bounds, which may be allocatable."""
 
 import ctypes
+import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
@@ -36,30 +37,32 @@ def _checked_bounds(lower_bounds: Iterable[int] | None, rank: int) -> tuple[int,
     return bounds
 
 
+def _triplet(subscript: Sequence[int | None], bounds: range, dimension: int) -> range:
+    if len(subscript) not in (2, 3):
+        raise TypeError(f"section: {subscript} is not (first, last) or (first, last, step)")
+    parts = itertools.zip_longest(subscript, (bounds.start, bounds.stop - 1, 1))
+    first, last, step = (usual if given is None else given for given, usual in parts)
+    if step == 0:
+        raise ValueError(f"section: the step of dimension {dimension} is 0")
+    return range(first, last + (1 if step > 0 else -1), step)
+
+
 def _as_key(subscript: Subscript, lower: int, extent: int, dimension: int) -> int | slice:
-    upper = lower + extent - 1
-    if subscript is not None and not isinstance(subscript, tuple | list):
-        indices = range(operator.index(subscript), operator.index(subscript) + 1)
-    else:
-        if subscript is not None and len(subscript) not in (2, 3):
-            raise TypeError(f"section: {subscript} is not (first, last) or (first, last, step)")
-        given = (*(subscript or ()), None, None, None)
-        first, last, step = (
-            usual if each is None else each for each, usual in zip(given, (lower, upper, 1), strict=False)
-        )
-        if step == 0:
-            raise ValueError(f"section: the step of dimension {dimension} is 0")
-        indices = range(first, last + (1 if step > 0 else -1), step)
-        if not indices:
-            return slice(0, 0)
-    if not (lower <= indices[0] <= upper and lower <= indices[-1] <= upper):
-        raise SubscriptError(
-            f"section: {subscript} is outside the bounds {lower}:{upper} of dimension {dimension}"
-        )
+    bounds = range(lower, lower + extent)
+
+    def position(index: int) -> int:
+        if index not in bounds:
+            limits = f"{lower}:{bounds.stop - 1} of dimension {dimension}"
+            raise SubscriptError(f"section: {subscript} is outside the bounds {limits}")
+        return index - lower
+
     if not isinstance(subscript, tuple | list | None):
-        return indices[0] - lower
-    stop = indices[-1] - lower + (1 if indices.step > 0 else -1)
-    return slice(indices[0] - lower, stop if stop >= 0 else None, indices.step)
+        return position(operator.index(subscript))
+    indices = bounds if subscript is None else _triplet(subscript, bounds, dimension)
+    if not indices:
+        return slice(0, 0)
+    stop = position(indices[-1]) + (1 if indices.step > 0 else -1)
+    return slice(position(indices[0]), stop if stop >= 0 else None, indices.step)
 
 
 class SubscriptError(IndexError, ValueError):

@@ -166,16 +166,15 @@ class Lane:
         self._pending: dict[int, tuple[Event, object, object]] = {}
         self.retired = 0  # the Events numbered below it are over
         self.is_closed = self._is_watched = False
-        self._is_callers_stream = stream is not None
         if target.has_streams:
             target.plugin.prepare_for_queues(target.ordinal)
             if stream is None:
-                stream = self._own_stream = target.plugin.create_stream(target.ordinal)
+                self._own_stream = target.plugin.create_stream(target.ordinal)
         self.scheduler = Scheduler(
             device=target.number,
-            has_stream=stream is not None,
-            stream=stream or 0,
-            is_callers_stream=self._is_callers_stream,
+            has_stream=target.has_streams,
+            stream=stream or self._own_stream or 0,
+            is_callers_stream=stream is not None,
             follows_operands=follows_operands,
         )
         self._address = ctypes.addressof(self.scheduler)
@@ -187,7 +186,7 @@ class Lane:
             if not isinstance(event, Event):
                 raise TypeError(f"depends_on holds {event!r}, which is not an offload.Event")
             # The Scheduler would wait too, but deaf to Ctrl-C.
-            while self._is_callers_stream and not await_start(event._task):
+            while self.scheduler.is_callers_stream and not await_start(event._task):
                 pass
         return events
 

@@ -71,13 +71,13 @@ class Queue:
         target, handle = (
             (registry.target(device), None) if stream is None else _place_of_stream(stream, device)
         )
-        self._target, self._device, self._fate = target, target.number, Fate()
+        self._target, self._fate = target, Fate()
         self._lane = Lane(target, handle, bool(sync_operands), stream)
 
     @property
     def device(self) -> int:
         """The OpenMP device number; -1 for the host."""
-        return self._device
+        return self._target.number
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Queue cannot be pickled or copied")
@@ -138,7 +138,7 @@ class Queue:
         """Copy `height` rows of `width` bytes between arrays or addresses. The pitches are in bytes."""
         event, sizes = self._new_event(b"memcpy2d"), (width, height, dst_pitch, src_pitch)
         return self._lane.submit(
-            event, add_memcpy2d(event._address, self._device, dst, src, *sizes), depends_on
+            event, add_memcpy2d(event._address, self._target.number, dst, src, *sizes), depends_on
         )
 
     def copy2d(
@@ -156,7 +156,7 @@ class Queue:
         """`memcpy2d` in elements: of `dtype`, which two addresses need, or else of the arrays."""
         event, sizes = self._new_event(b"copy2d"), (width, height, dst_pitch, src_pitch)
         return self._lane.submit(
-            event, add_copy2d(event._address, self._device, dst, src, dtype, *sizes), depends_on
+            event, add_copy2d(event._address, self._target.number, dst, src, dtype, *sizes), depends_on
         )
 
     def memset2d(
@@ -164,7 +164,7 @@ class Queue:
     ) -> Event:
         """Set `height` rows of `width` bytes to the low byte of `value`. The pitch is in bytes."""
         event = self._new_event(b"memset2d")
-        operands = add_memset2d(event._address, self._device, dst, value, width, height, pitch)
+        operands = add_memset2d(event._address, self._target.number, dst, value, width, height, pitch)
         return self._lane.submit(event, operands, depends_on)
 
     def fill2d(
@@ -183,7 +183,7 @@ class Queue:
         Bytes stand for themselves. Other values are converted, as by `fill`, to `dtype` or to that of `dst`.
         """
         event = self._new_event(b"fill2d")
-        operands = add_fill2d(event._address, self._device, dst, pattern, dtype, width, height, pitch)
+        operands = add_fill2d(event._address, self._target.number, dst, pattern, dtype, width, height, pitch)
         return self._lane.submit(event, operands, depends_on)
 
     def supports(self, operation: str) -> bool:

@@ -241,6 +241,18 @@ def _suits_copy_engine(row: Transfer, is_alone: bool) -> bool:
 
 
 @helper
+def _add_box(gpu: Gpu, batch: _Batch, box: Transfer) -> bool:
+    first_kernel, outcome = first_tile_kernel(box), DECLINED
+    if first_kernel >= 0 and gpu.optional_kernels[first_kernel] > 0:
+        return _launch_tiles(gpu, box, first_kernel, batch.stream)
+    if should_trickle(box):
+        outcome = _try_trickle(gpu, box, batch.stream)
+    elif batch.may_wait:
+        outcome = _try_pages(gpu, box, batch.stream)
+    return _add_rows(gpu, batch, box) if outcome == DECLINED else outcome == DONE
+
+
+@helper
 def _add(gpu: Gpu, batch: _Batch, transfer: Transfer, is_alone: bool) -> bool:
     if transfer.rank == 1 and (_suits_copy_engine(transfer, is_alone) or not can_launch(gpu, transfer)):
         dst, src = first_byte(transfer.dst), first_byte(transfer.src)
@@ -250,16 +262,7 @@ def _add(gpu: Gpu, batch: _Batch, transfer: Transfer, is_alone: bool) -> bool:
     for number in range(split.count):
         take_box(box, transfer, split, number)
         normalise(box, box.dst)
-        first_kernel = first_tile_kernel(box)
-        if first_kernel >= 0 and gpu.optional_kernels[first_kernel] > 0:
-            added = _launch_tiles(gpu, box, first_kernel, batch.stream)
-        else:
-            if should_trickle(box):
-                outcome = _try_trickle(gpu, box, batch.stream)
-            else:
-                outcome = _try_pages(gpu, box, batch.stream) if batch.may_wait else DECLINED
-            added = _add_rows(gpu, batch, box) if outcome == DECLINED else outcome == DONE
-        if not added:
+        if not _add_box(gpu, batch, box):
             return False
     return True
 

@@ -10,7 +10,17 @@ from .gpus import GPUS, Gpu, enter, finish, gpu_for, leave, outcome_on_leaving, 
 from .launch import enqueue, enqueue_fill, prepare_kernels
 from .pitched import copy_by_driver
 from .pointers import classify, locate
-from .routes import AUTO, DECLINE, DRIVER, FILL, KERNEL, STAGED_ON_GPU, choose_route, is_between_gpus
+from .routes import (
+    AUTO,
+    DECLINE,
+    DRIVER,
+    FILL,
+    KERNEL,
+    STAGED_ON_GPU,
+    choose_route,
+    is_between_gpus,
+    route_for,
+)
 from .staging import copy_staged
 from .streams import stream_operations
 
@@ -60,7 +70,7 @@ def _take_route(gpu: Gpu, transfers: Transfer, count: int, route: int) -> int:
 def _copy_batch(transfers: Transfer, count: int) -> int:
     gpu, route = gpu_for(transfers), AUTO
     for number in range(count):
-        route = max(route, transfers.choice if count == 1 else choose_route(gpu, transfers[number], False))
+        route = max(route, route_for(gpu, transfers[number], count == 1))
     if route == DECLINE or (route == DRIVER and count > 1):
         return DECLINED
     return outcome_on_leaving(_take_route(gpu, transfers, count, route)) if enter(gpu.context) else FAILED

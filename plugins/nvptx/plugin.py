@@ -7,6 +7,7 @@ from collections.abc import Callable
 from offload.core import settings
 from offload.core.contract import DLPACK_CUDA, Operations, Plugin
 from offload.core.errors import OffloadError, OutOfMemoryError, last_exception
+from offload.core.transfer import SIZE_LIMIT
 from offload.native import Word, address_of, libc
 
 from . import driver, routes
@@ -133,7 +134,7 @@ class NvptxPlugin(Plugin):
         if stream in (0, driver.CU_STREAM_LEGACY, driver.CU_STREAM_PER_THREAD):
             return None
         # The driver would crash on it.
-        if not 0 < stream < 2**62 or libc.is_unreadable(stream, stream):
+        if not 0 < stream < SIZE_LIMIT or libc.is_unreadable(stream, stream):
             raise ValueError(f"Queue: {stream:#x} is not a stream's handle")
         context = Word()
         driver.require(driver.cuStreamGetCtx, stream, context)

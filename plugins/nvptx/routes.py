@@ -159,6 +159,12 @@ def choose_route(gpu: Gpu, transfer: Transfer, is_alone: bool) -> int:
 
 
 @helper
+def route_for(gpu: Gpu, transfer: Transfer, is_alone: bool) -> int:
+    """The check has chosen already, but as if the Transfer were alone."""
+    return transfer.choice if is_alone else choose_route(gpu, transfer, False)
+
+
+@helper
 def _needs_threads(transfer: Transfer) -> bool:
     """A kernel would take ten times as long, and milliseconds, to write so many rows to the host."""
     is_tight = (
@@ -170,7 +176,7 @@ def _needs_threads(transfer: Transfer) -> bool:
 @helper
 def route_on_stream(gpu: Gpu, transfer: Transfer, is_alone: bool, insists: bool) -> int:
     """A route on which the host never waits, or DECLINE. If the caller `insists`, a slower one will do."""
-    route = transfer.choice if is_alone else choose_route(gpu, transfer, False)
+    route = route_for(gpu, transfer, is_alone)
     if route == FILL:
         return FILL
     if min(transfer.dst.memory, transfer.src.memory) < PINNED:
