@@ -4,12 +4,18 @@ import sys
 import textwrap
 from pathlib import Path
 
+import hypothesis
 import machine
 import pytest
 
 from offload.core.tuning import HOST_TUNING
 from offload_plugins.nvptx import routes
 from offload_plugins.nvptx.tuning import TUNING
+
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=60, **_COMMON)
+hypothesis.settings.register_profile("thorough", derandomize=False, max_examples=3000, **_COMMON)
+hypothesis.settings.load_profile("quick")
 
 
 def pytest_report_header():

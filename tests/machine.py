@@ -9,6 +9,8 @@ import ctypes
 import itertools
 import os
 
+import pytest
+
 import offload
 from offload.core.slots import open_slot
 from offload_plugins.nvptx import NvptxPlugin, driver
@@ -85,6 +87,7 @@ PLACES = {
     "other-opaque": {"device": OPAQUE_DEVICES[1]},
 }
 DEVICES = {name: place["device"] for name, place in PLACES.items() if "kind" not in place}
+needs_gpu = pytest.mark.skipif(FAKE is not None, reason="needs a real GPU")
 
 
 def cuda(symbol, *arguments):
@@ -99,26 +102,31 @@ def raw_cuda(symbol, *arguments):
     return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * len(arguments))(address)(*arguments)
 
 
-_ARITY = {"cuLaunchKernel": 11, "cuMemcpyAsync": 4, "cuPointerGetAttributes": 4}
+_ANY_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 11)  # surplus arguments do no harm
+_ENTRIES = []  # never freed, since another thread may be inside one
 
 
 @contextlib.contextmanager
 def intercepted(symbol, answer=lambda *_: None):
     """Put `answer` in front of a driver function; None lets the call through. Yields the list of calls."""
     slot, calls = driver.TABLE.addresses[symbol], []
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * _ARITY.get(symbol, 3))
     original = slot.value
 
-    @prototype
+    @_ANY_FUNCTION
     def entry(*arguments):
         calls.append(arguments)
-        return answer(*arguments) or prototype(original)(*arguments)
+        return answer(*arguments) or call_through(original, *arguments)
 
+    _ENTRIES.append(entry)
     slot.value = ctypes.cast(entry, ctypes.c_void_p).value
     try:
         yield calls
     finally:
         slot.value = original
+
+
+def call_through(address, *arguments):
+    return _ANY_FUNCTION(address)(*arguments)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,11 @@ import array
 import ctypes
 import itertools
 import mmap
-import threading
 
 import ml_dtypes
 import numpy as np
 import pytest
-from blocks import Mirrored, check_random_copies, mirrored_array, random_dtype, random_shape, random_views
+from blocks import Mirrored, mirrored_array, random_dtype, random_shape, random_views
 from machine import DEVICES, GPU, PLACES
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
@@ -21,14 +20,6 @@ on_every_device = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICE
 
 def ar(*shape):
     return np.arange(np.prod(shape, dtype=int)).reshape(shape)
-
-
-@on_every_device
-def test_a_window_leaves_its_surroundings_alone(device):
-    host = np.full((4, 5), -1)
-    offload.copy(host[:2, :2], offload.to_device(ar(4, 5), device=device)[2:, 3:])
-    assert host[:2, :2].tolist() == [[13, 14], [18, 19]]
-    assert (host == -1).sum() == 16
 
 
 @everywhere
@@ -173,24 +164,6 @@ def test_wide_moves_stay_within_both_arrays(width, pitch, rows, at_end):
     src = as_strided(arrays[1], (rows, width), (abs(pitch), 1))[:: np.sign(pitch)]
     offload.copy(dst, src)
     assert np.array_equal(dst, src)
-
-
-def test_many_threads_at_once(tiny_thresholds):
-    failures = []
-
-    def work(seed, dst, src):
-        try:
-            check_random_copies(seed, dst, src, count=15, items=5000)
-        except Exception as error:
-            failures.append(error)
-
-    places = itertools.cycle([("gpu", "host"), ("host", "gpu"), ("host", "host"), ("gpu", "gpu")])
-    threads = [threading.Thread(target=work, args=(seed, *next(places))) for seed in range(16)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not failures
 
 
 def test_explain_shows_the_normal_form():

@@ -6,28 +6,13 @@ import importlib.util
 import ml_dtypes
 import numpy as np
 import pytest
-from machine import FAKE, GPU, GPUS, cuda
+from exporters import Exporter, by_dlpack
+from machine import GPU, GPUS, cuda, needs_gpu
 
 import offload
 from offload.native import Word
 
 GRID = np.arange(60, dtype="f4").reshape(6, 10)
-needs_gpu = pytest.mark.skipif(FAKE is not None, reason="needs a real GPU")
-
-
-class Exporter:
-    """Shows just the named protocol attributes of an array."""
-
-    def __init__(self, array, *names, **interface):
-        for name in names:
-            setattr(self, name, getattr(array, name))
-        if interface:
-            self.__cuda_array_interface__ = array.__cuda_array_interface__ | interface
-        self.array = array
-
-
-def by_dlpack(array):
-    return Exporter(array, "__dlpack__", "__dlpack_device__")
 
 
 @pytest.mark.parametrize("device", GPUS)

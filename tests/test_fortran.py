@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from blocks import Mirrored, random_views
 from gates import opaque_copies
-from machine import DEVICES, GPU, OPAQUE_DEVICES, PLACES
+from machine import DEVICES, GPU, OPAQUE_DEVICES, PLACES, needs_gpu
 
 import offload
 from offload.fortran import Descriptor, assign, device_descriptor
@@ -65,6 +65,19 @@ def test_bad_sections_and_bounds():
     ]:
         with pytest.raises(kind, match=message):
             bad_call()
+
+
+@needs_gpu
+def test_a_reversed_section_of_a_tensor_follows_the_current_stream():
+    torch = pytest.importorskip("torch")
+    tensor, result = torch.zeros(6, device="cuda"), np.zeros(2, "f4")
+    section = Descriptor(tensor).section((6, 1, -1)).section((1, 2))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        tensor.fill_(3)
+        assign(result, section)
+    assert result.tolist() == [3, 3]
 
 
 def test_sections_of_other_libraries_arrays():

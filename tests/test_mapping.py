@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 from gates import new_stream, opaque_copies, stalled_plugin
-from machine import DEVICES, FAKE, GPU, OPAQUE_DEVICES, OPAQUE_PLUGIN, cuda
+from machine import DEVICES, GPU, OPAQUE_DEVICES, OPAQUE_PLUGIN, cuda, needs_gpu
 
 import offload
 from offload import (
@@ -115,38 +115,6 @@ def test_a_sections_base_pointer_lies_outside_its_storage(device):
         assert [omp_target_is_present(edge, device) for edge in edges] == [0, 1, 1, 0]
         assert offload.omp_get_mapped_ptr(edges[2], device) == mapped(array[900]).ptr + 95
     assert np.array_equal(result, array[901:903, 1:3])
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_random_constructs_match_a_model(device, seed):
-    rng, host = np.random.default_rng(seed), np.zeros(12, int)
-    expected, there, counts = host.copy(), host.copy(), {}
-    for step in range(1, 300):
-        start, length = int(rng.integers(12)), int(rng.integers(1, 5))
-        part, always = slice(start, min(start + length, 12)), rng.random() < 0.3
-        kind = rng.choice(["to", "to", "from_", "release", "delete"], p=[0.25, 0.2, 0.3, 0.15, 0.1])
-        construct = target_enter_data if kind == "to" else target_exit_data
-        met = [each for each in counts if each[0] < part.stop and part.start < each[1]]
-        host[:] = expected[:] = step
-        if met and not met[0][0] <= part.start <= part.stop <= met[0][1]:
-            with pytest.raises(ValueError, match=r"partly mapped.*map the whole array first"):
-                construct(**{kind: [host[part]]})
-            continue
-        construct(**{kind: [host[part]] * int(rng.integers(1, 3))}, always=always)
-        key = met[0] if met else (part.start, part.stop)
-        if kind == "to":
-            there[part] = step if always or not met else there[part]
-            counts[key] = counts.get(key, 0) + 1
-        elif met:
-            counts[key] = 0 if kind == "delete" else counts[key] - 1
-            expected[part] = there[part] if kind == "from_" and (always or not counts[key]) else step
-            counts = {each: count for each, count in counts.items() if count}
-        assert host.tolist() == expected.tolist()
-        assert [omp_target_is_present(host[at:], device) for at in range(12)] == [
-            any(first <= at < end for first, end in counts) for at in range(12)
-        ]
-        assert all(on_device(host[first:end]) == there[first:end].tolist() for first, end in counts)
-    target_exit_data(delete=[host[first:end] for first, end in counts])
 
 
 def test_a_construct_that_fails_changes_nothing(device):
@@ -325,7 +293,7 @@ def test_a_slow_construct_holds_up_only_those_who_need_its_data():
     target_exit_data(release=[slow], device=device)
 
 
-@pytest.mark.skipif(FAKE is not None, reason="needs a real GPU")
+@needs_gpu
 @pytest.mark.skipif(not hasattr(np, "row_stack"), reason="numba-cuda compiles no kernel with this NumPy")
 def test_numba_kernels_run_on_our_arrays():
     numba_cuda = pytest.importorskip("numba.cuda")

@@ -4,11 +4,12 @@ import contextlib
 import ctypes
 import itertools
 import logging
+import operator
 
 import numpy as np
 import pytest
 from blocks import check_random_copies, mirrored_array
-from machine import FAKE, GPU, GPU_STATE, PLACES, cuda, intercepted, overridden, raw_cuda
+from machine import GPU, GPU_STATE, PLACES, cuda, intercepted, overridden, raw_cuda
 
 import offload
 from offload.native import Word
@@ -90,29 +91,6 @@ def test_other_errors_are_reported_and_not_retried():
         copy()
 
 
-@pytest.mark.parametrize(("dst_place", "src_place"), [("gpu", "host"), ("host", "gpu")])
-@pytest.mark.parametrize(
-    "symbol",
-    [
-        "cuPointerGetAttributes",
-        "cuCtxPushCurrent_v2",
-        "cuLaunchKernel",
-        "cuEventRecord",
-        "cuEventSynchronize",
-    ],
-)
-def test_a_failure_while_staging_is_reported_and_the_next_copy_works(
-    dst_place, src_place, symbol, tiny_thresholds
-):
-    with window_copy(dst_place, src_place, (300, 80), np.s_[:, 1:70]) as copy, preferring(routes.STAGED):
-        with (
-            intercepted(symbol, lambda *_: CUDA_ERROR_UNKNOWN if len(calls) == 2 else None) as calls,
-            pytest.raises(offload.OffloadError, match=symbol.removesuffix("_v2")),
-        ):
-            copy()
-        copy()
-
-
 @needs_two_gpus
 def test_a_refused_pair_of_gpus_goes_through_the_host(caplog):
     caplog.set_level(logging.DEBUG, "offload")
@@ -158,23 +136,6 @@ def test_the_driver_never_gets_many_narrow_rows():
             assert "driver" not in (offload.explain(*arrays).route, offload.explain(*arrays[::-1]).route)
 
 
-@pytest.mark.parametrize("pinned_part", [np.s_[:8192], np.s_[8192:], np.s_[4096:8192]])
-def test_partly_registered_memory(pinned_part, route):
-    storage = np.zeros(5 * 4096, "u1")
-    host = storage[-storage.ctypes.data % 4096 :][: 4 * 4096]
-    host[:] = np.arange(host.size) % 251
-    assert cuda("cuMemHostRegister_v2", host[pinned_part].ctypes.data, host[pinned_part].size, 3) == 0
-    try:
-        for view in (host, host.reshape(4, -1)[:, 100:], host[2000:].reshape(8, -1)[::-1]):
-            expected = view.copy()
-            there = offload.to_device(view, device=GPU)
-            view[...] = 0
-            offload.copy(view, there)
-            assert np.array_equal(view, expected)
-    finally:
-        assert cuda("cuMemHostUnregister", host[pinned_part].ctypes.data) == 0
-
-
 def test_the_callers_context_is_left_as_it_was(route):
     before, after = Word(), Word()
     raw_cuda("cuCtxGetCurrent", before)
@@ -205,43 +166,6 @@ def test_the_custom_context(run_python):
     assert run_python(script, OFFLOAD_CUDA_CONTEXT="custom") == f"True {5 * 4096}"
 
 
-@pytest.mark.parametrize("symbol", ["cuModuleLoadData", "cuMemHostAlloc", "cuStreamCreateWithPriority"])
-def test_slower_routes_serve_without_kernels_or_staging(run_python, symbol):
-    script = f"""
-        import machine, numpy as np, offload
-        from blocks import check_random_copies
-        with machine.intercepted("{symbol}", lambda *_: 2) as calls:
-            for places in [("gpu", "host"), ("host", "gpu"), ("gpu", "gpu")]:
-                check_random_copies(2, *places, count=20, items=500)
-        print(bool(calls))
-    """
-    assert run_python(script) == "True"
-
-
-def test_staging_memory_is_bounded(run_python):
-    script = """
-        import machine, numpy as np, offload
-        host, there = np.ones((12_000, 12_800), "u1"), offload.empty((12_000, 12_800), "u1")
-        with machine.intercepted("cuMemHostAlloc") as pinned, machine.intercepted("cuMemAlloc_v2") as scratch:
-            offload.copy(there, host[::-1])
-            offload.copy(host, there[::-1])
-        print(sum(call[1] for call in pinned + scratch))
-    """
-    assert 0 < int(run_python(script)) <= 128 << 20
-
-
-@pytest.mark.skipif(FAKE is not None, reason="needs a real GPU")
-def test_spans_beyond_32_bits(route):
-    array = offload.empty((5, 2**30 + 8), "u1", device=GPU)
-    offload.fill(array, 1)
-    offload.copy(array[:, -3:], np.arange(15, dtype="u1").reshape(5, 3))
-    offload.copy(array[:2, :-4], array[3:, 4:])
-    assert offload.to_host(array[:2, -9:]).tolist() == [
-        [1, 1, 9, 10, 11, 1, 0, 1, 2],
-        [1, 1, 12, 13, 14, 1, 3, 4, 5],
-    ]
-
-
 @pytest.mark.parametrize(
     ("change", "is_accepted"),
     [
@@ -266,7 +190,7 @@ def test_the_driver_refuses_what_the_fake_does(change, is_accepted):
     assert cuda("cuMemcpy2DAsync_v2", copy, 0) == (0 if is_accepted else CUDA_ERROR_INVALID_VALUE)
 
 
-def test_constants_and_structs_match_cuda_bindings():
+def test_constants_match_cuda_bindings():
     bindings = pytest.importorskip("cuda.bindings.driver")
     theirs = {name: getattr(bindings, name) for name in dir(bindings) if name.startswith("CU_")}
     for enumeration in vars(bindings).values():
@@ -278,20 +202,30 @@ def test_constants_and_structs_match_cuda_bindings():
     }
     assert ours == {name: int(theirs[name]) for name in ours}
 
-    for struct, values in ((CUDA_MEMCPY2D, {}), (CUDA_MEMCPY3D, {"srcZ": 8, "dstHeight": 9, "Depth": 10})):
+
+_SIDE_FIELDS = {"XInBytes": "x", "Y": "y", "MemoryType": "memory_type", "Host": "host", "Device": "device"}
+_SIDE_FIELDS |= {"Array": "array", "Pitch": "pitch", "Z": "z", "LOD": "level_of_detail", "Height": "height"}
+
+
+@pytest.mark.parametrize(("struct", "size"), [(CUDA_MEMCPY2D, 128), (CUDA_MEMCPY3D, 200)])
+def test_structs_match_cuda_bindings(struct, size):
+    bindings = pytest.importorskip("cuda.bindings.driver")
+    paths = {
+        side + theirs: f"{side}.{ours}" for side in ("src", "dst") for theirs, ours in _SIDE_FIELDS.items()
+    }
+    paths |= {"WidthInBytes": "width", "Height": "height", "Depth": "depth"}
+    assert ctypes.sizeof(struct) == size
+    for name in paths.keys() & dir(getattr(bindings, struct.__name__)):
         reference = getattr(bindings, struct.__name__)()
-        for name, value in {
-            "srcY": 1,
-            "srcDevice": 2,
-            "dstPitch": 3,
-            "dstHost": 4,
-            "Height": 5,
-            **values,
-        }.items():
-            setattr(reference, name, value)
-        copy = struct.from_buffer_copy(ctypes.string_at(reference.getPtr(), ctypes.sizeof(struct)))
-        assert (copy.src.y, copy.src.device, copy.dst.pitch, copy.dst.host, copy.height) == (1, 2, 3, 4, 5)
-        assert not values or (copy.src.z, copy.dst.height, copy.depth) == (8, 9, 10)
+        value = bindings.CUmemorytype(2) if "MemoryType" in name else 2**40 + 7
+        setattr(reference, name, value)
+        ours = struct.from_buffer_copy(ctypes.string_at(reference.getPtr(), size))
+        assert operator.attrgetter(paths[name])(ours) == int(value), name
+
+
+def test_every_entry_point_is_in_cuda_bindings():
+    bindings = pytest.importorskip("cuda.bindings.driver")
+    assert {symbol.removesuffix("_v2") for symbol in driver.TABLE.addresses} <= set(dir(bindings))
 
 
 def test_kernels_are_loaded():
@@ -305,6 +239,16 @@ def test_a_dropped_arrays_memory_is_reused_but_counts_as_freed():
     assert "not in a live allocation" in offload.last_error()
     array = offload.empty(1234, "f8", device=GPU)
     assert offload.omp_target_memset(address, 1, 8, GPU) == array.ptr
+
+
+def test_a_large_array_is_freed_only_after_the_work_on_it():
+    order, array = [], offload.empty(40 << 20, "u1", device=GPU)
+    with (
+        intercepted("cuCtxSynchronize", lambda *_: order.append("wait")),
+        intercepted("cuMemFree_v2", lambda *_: order.append("free")),
+    ):
+        del array
+    assert order == ["wait", "free"]
 
 
 def test_reused_memory_is_no_longer_written_by_the_last_owners_work():

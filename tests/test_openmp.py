@@ -1,111 +1,23 @@
-"""The OpenMP routines. Each test runs from Python and from `@njit` code where it can."""
+"""What OpenMP leaves open: how the routines take arguments and refuse bad ones, from Python and `@njit`."""
 
 import errno
-import itertools
 import threading
-import types
 
 import numba
 import numpy as np
 import pytest
 from blocks import Mirrored
+from callers import COMPILED
 from machine import DEVICES, GPU, HOST_DEVICES
 
 import offload
 
-
-@numba.njit
-def _rect(dst, src, size, rank, volume, dst_at, src_at, dst_shape, src_shape, dst_device, src_device):
-    return offload.omp_target_memcpy_rect(
-        dst, src, size, rank, volume, dst_at, src_at, dst_shape, src_shape, dst_device, src_device
-    )
-
-
-def _rect_compiled(dst, src, size, rank, *rest):
-    return _rect(dst, src, size, rank, *(np.array(each, np.int64) for each in rest[:5]), *rest[5:])
-
-
-_COMPILED = types.SimpleNamespace(
-    omp_target_memcpy_rect=_rect_compiled,
-    omp_target_memcpy=numba.njit(lambda *a: offload.omp_target_memcpy(*a)),
-    omp_target_memset=numba.njit(lambda *a: offload.omp_target_memset(*a)),
-    omp_target_alloc=numba.njit(lambda *a: offload.omp_target_alloc(*a)),
-    omp_target_free=numba.njit(lambda *a: offload.omp_target_free(*a)),
-    omp_target_is_accessible=numba.njit(lambda *a: offload.omp_target_is_accessible(*a)),
-    omp_set_default_device=numba.njit(lambda *a: offload.omp_set_default_device(*a)),
-    omp_get_default_device=numba.njit(lambda: offload.omp_get_default_device()),
-    omp_get_num_devices=numba.njit(lambda: offload.omp_get_num_devices()),
-    omp_get_initial_device=numba.njit(lambda: offload.omp_get_initial_device()),
-)
 on_every_device = pytest.mark.parametrize("place", DEVICES)
 
 
-@pytest.fixture(params=[offload, _COMPILED], ids=["python", "njit"])
+@pytest.fixture(params=[offload, COMPILED], ids=["python", "njit"])
 def omp(request):
     return request.param
-
-
-def check_rect(omp, dst_place, src_place, volume, dst_at, src_at, dst_shape, src_shape, size=4):
-    """Each side gets exactly the memory from the origin to the block's last byte."""
-    sides = []
-    for place, at, shape in ((dst_place, dst_at, dst_shape), (src_place, src_at, src_shape)):
-        strides = size * np.cumprod([1, *shape[:0:-1]])[::-1]
-        memory = Mirrored(place, int(np.dot(np.add(at, volume) - 1, strides)) + size)
-        sides += (
-            memory,
-            np.ndarray(volume, f"V{size}", memory.expected, np.dot(at, strides), strides.tolist()),
-        )
-    dst, expected_dst, src, expected_src = sides
-    lists, devices = (volume, dst_at, src_at, dst_shape, src_shape), (DEVICES[dst_place], DEVICES[src_place])
-    result = omp.omp_target_memcpy_rect(dst.address, src.address, size, len(volume), *lists, *devices)
-    assert result == 0, offload.last_error()
-    expected_dst[...] = expected_src
-    dst.check()
-
-
-@pytest.mark.parametrize(("dst", "src"), list(itertools.product(DEVICES, repeat=2)))
-def test_rect_between_every_pair_of_devices(omp, dst, src):
-    """The parameters of libgomp's own tests."""
-    check_rect(omp, dst, src, [128], [0], [1], [128], [128])  # past dimension 0, which is never read
-    check_rect(omp, dst, src, [16, 7], [5, 3], [2, 1], [30, 10], [30, 10])
-    check_rect(omp, dst, src, [6, 3, 2], [0, 0, 1], [3, 0, 1], [6, 3, 3], [9, 4, 3])
-    check_rect(omp, dst, src, [6, 3, 2], [0, 0, 1], [3, 0, 1], [6, 3, 2], [6, 4, 3])  # rows spill over
-    check_rect(omp, dst, src, [5, 17, 10, 14], [5, 3, 2, 7], [2, 1, 4, 5], [10, 30, 15, 25], [10, 30, 15, 25])
-
-
-@pytest.mark.parametrize(("dst", "src"), [("gpu", "host"), ("host", "gpu"), ("gpu", "gpu"), ("host", "host")])
-def test_random_rects(dst, src, route):
-    rng = np.random.default_rng(8)
-    for _ in range(40):
-        volume = rng.integers(1, 6, rng.integers(1, 6))
-        dst_at, src_at, dst_margin, src_margin = rng.integers(0, 3, (4, len(volume)))
-        shapes = volume + dst_at + dst_margin, volume + src_at + src_margin
-        check_rect(offload, dst, src, volume, dst_at, src_at, *shapes, size=int(rng.choice([1, 3, 8, 24])))
-
-
-@on_every_device
-def test_a_virtual_origin_may_lie_outside_the_allocation(omp, place, route):
-    memory, device, host = Mirrored(place, 8 * 64), DEVICES[place], np.arange(24, dtype="u1").reshape(4, 6)
-    for rows_before in (100, 2**44):  # the second takes the origin below zero
-        origin = (memory.address - rows_before * 64) % 2**64
-        arguments = 1, 2, [4, 6], [rows_before + 2, 3], [0, 0], [0, 64], [4, 6], device, -1
-        assert omp.omp_target_memcpy_rect(np.uintp(origin), host, *arguments) == 0
-        memory.expected.reshape(8, 64)[2:6, 3:9] = host
-        memory.check()
-        host += 100
-
-
-def test_the_rank_query_and_the_highest_rank(omp):
-    assert omp.omp_target_memcpy_rect(0, 0, 0, 0, [], [], [], [], [], 99, offload.omp_invalid_device) == 64
-    assert offload.omp_target_memcpy_rect(None, None, 0, 0, None, None, None, None, None, 0, 0) == 64
-    dst, ones, zeros = np.zeros(2), [1] * 63, [0] * 64
-    assert (
-        omp.omp_target_memcpy_rect(
-            dst, np.ones(2), 8, 64, [2, *ones], zeros, zeros, [0, *ones], [0, *ones], -1, -1
-        )
-        == 0
-    )
-    assert dst.tolist() == [1, 1]
 
 
 _GOOD = {
@@ -204,20 +116,22 @@ def test_memory_must_be_the_devices_own(omp, place):
     assert offload.last_error().startswith(f"omp_target_free: {pointer:#x} is not a live")
 
 
-@on_every_device
-def test_memcpy_and_memset(omp, place):
-    memory, device = Mirrored(place, 50_000), DEVICES[place]
-    assert omp.omp_target_memset(memory.address + 3, 0x1AB, 40_001, device) == memory.address + 3
-    memory.expected[3:40_004] = 0xAB
-    assert omp.omp_target_memcpy(memory.address, np.arange(9, dtype="u1"), 5, 10, 4, device, -1) == 0
-    memory.expected[10:15] = range(4, 9)
-    assert omp.omp_target_memcpy(memory.address, memory.address, 30, 2, 0, device, device) == 0
-    memory.expected[2:32] = memory.expected[:30].copy()
-    assert omp.omp_target_memcpy(0, 0, 0, 0, 0, device, device) == 0
-    assert omp.omp_target_memcpy(0, 0, 1, 0, 0, device, device) == errno.EINVAL
-    assert omp.omp_target_memset(memory.address, 1, -1, device) == 0
-    assert omp.omp_target_memset(memory.address, 1, 1, 99) == 0
-    memory.check()
+@pytest.mark.parametrize("place", sorted(DEVICES.keys() - {"host"}))
+def test_a_devices_address_is_never_taken_for_the_hosts(omp, place):
+    host, pointer = np.zeros(8, "u1"), int(omp.omp_target_alloc(1 << 26, DEVICES[place]))
+    assert omp.omp_target_memcpy(host, pointer, 8, 0, 0, -1, -1) == errno.EINVAL
+    omp.omp_target_free(pointer, DEVICES[place])
+    if place != "host-device":  # whose memory the host may use again
+        assert omp.omp_target_memcpy(pointer, host, 8, 0, 0, -1, -1) == errno.EINVAL
+        assert "neither in host memory nor in a live allocation" in offload.last_error()
+
+
+@pytest.mark.parametrize(("address", "length"), [(8, 1), (1 << 61, 1), (None, 1 << 60)])
+def test_a_wild_host_address_is_refused(omp, address, length):
+    host = np.ones(8, "u1")
+    assert omp.omp_target_memset(address or host.ctypes.data, 0, length, -1) == 0
+    assert "host memory" in offload.last_error()
+    assert host.all()
 
 
 def test_device_arrays_are_pointers():

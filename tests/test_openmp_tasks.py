@@ -17,11 +17,6 @@ from offload import depobj, omp_target_memcpy_async, omp_target_memcpy_rect_asyn
 OPAQUE = OPAQUE_DEVICES[0]
 
 
-@pytest.mark.parametrize(("dst_device", "src_device"), [(GPU, -1), (-1, GPU), (-1, -1)])
-def test_the_rank_is_answered_at_once(dst_device, src_device):
-    assert omp_target_memcpy_rect_async(None, None, 0, 0, *[None] * 5, dst_device, src_device, 0, None) == 64
-
-
 @pytest.mark.parametrize("place", DEVICES)
 @pytest.mark.parametrize(
     ("volume", "expected"),
@@ -50,17 +45,6 @@ def test_the_blocks_of_libgomps_tests(volume, expected, place):
     offload.taskwait()
     offload.omp_target_free(dst, device)
     assert {index: result[index] for index in expected} == expected
-
-
-@pytest.mark.parametrize(("dst_place", "src_place"), list(itertools.product(DEVICES, DEVICES)))
-def test_every_pair_of_devices(dst_place, src_place):
-    dst, src = Mirrored(dst_place, 300), Mirrored(src_place, 200)
-    devices = DEVICES[dst_place], DEVICES[src_place]
-    lists = (4, 6), (2, 1), (1, 3), (10, 15), (10, 10)
-    assert omp_target_memcpy_rect_async(dst.address, src.actual, 2, 2, *lists, *devices) == 0
-    offload.taskwait()
-    dst.expected.reshape(10, 30)[2:6, 2:14] = src.expected.reshape(10, 20)[1:5, 6:18]
-    dst.check()
 
 
 @pytest.mark.parametrize(

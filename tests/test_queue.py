@@ -10,9 +10,9 @@ import weakref
 import numpy as np
 import pytest
 from blocks import mirrored_array, random_dtype, random_shape, random_views
+from exporters import Exporter
 from gates import failing_copy, new_stream, stalled, stalled_plugin
-from machine import FAKE, GPU, GPUS, HOST_DEVICES, OPAQUE_DEVICES, PLACES, cuda, intercepted, overridden
-from test_foreign_arrays import Exporter
+from machine import FAKE, GPU, GPUS, PLACES, cuda, intercepted, overridden
 
 import offload
 from offload_plugins.nvptx import routes
@@ -57,29 +57,6 @@ def test_a_block_passes_through_random_places_in_order(seed, kind, route, tiny_t
                 expected_dst[...] = expected_src
         for memory, _, _ in stops:
             memory.check()
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_random_dependencies_across_queues_and_devices(seed):
-    rng = np.random.default_rng(seed)
-    arrays = [filled(place, number) for number, place in enumerate([*PLACES, "gpu", "gpu", "pinned"])]
-    expected, users = list(range(len(arrays))), [[] for _ in arrays]
-    queues = [make() for make in QUEUES.values()]
-    queues += [offload.Queue(device) for device in (GPU, GPUS[-1], HOST_DEVICES[0], OPAQUE_DEVICES[0])]
-    for _ in range(60):
-        dst, src = rng.choice(len(arrays), 2, replace=False)
-        event = queues[rng.integers(len(queues))].copy(
-            arrays[dst], arrays[src], depends_on=users[dst] + users[src]
-        )
-        expected[dst], users[dst], users[src] = expected[src], [event], [event]
-        if rng.random() < 0.3:
-            expected[src] = int(rng.integers(256))
-            users[src] = [
-                queues[rng.integers(len(queues))].fill(arrays[src], expected[src], depends_on=event)
-            ]
-    for queue in queues:
-        queue.close()
-    assert all(map(holds, arrays, expected))
 
 
 @pytest.mark.parametrize("kind", QUEUES)

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from machine import FAKE, GPU, PLACES
+from machine import GPU, PLACES, needs_gpu
 
 import offload
 
-pytestmark = pytest.mark.skipif(FAKE is not None, reason="needs a real GPU")
+pytestmark = needs_gpu
 SHAPE, BLOCK = (512, 1024), np.s_[:, 100:700]
 CYCLES = 200_000_000  # a tenth of a second
 on_the_host = pytest.mark.parametrize("place", ["host", "pinned"])

@@ -13,6 +13,7 @@ from ..core.checks import check
 from ..core.errors import OutOfMemoryError, last_exception
 from ..core.registry import Target
 from ..core.transfer import HOST, SIZE_LIMIT
+from ..native.libc import PAGE_BYTES
 from .copying import copy_bytes
 from .device_array import DeviceArray, allocate_operand
 from .dtypes import ForeignType, ItemType, refuse_objects
@@ -22,7 +23,6 @@ from .readers import describe
 from .views import locate
 
 _KINDS = {"device": "device", "managed": "managed", "unified": "managed", "pinned": "pinned"}
-_PAGE_BYTES = 4096
 _FRESH_BYTES = 32 << 20  # malloc gets blocks this large from the system, with no pages behind them yet
 
 
@@ -94,7 +94,7 @@ def _duplicate(operation: str, array: Described, target: Target) -> Any:
     is_download = target.number == HOST and device_of(array) != HOST
     if is_download and duplicate.nbytes >= _FRESH_BYTES:
         # Staging's threads would queue up to fault in the same few huge pages, chunk after chunk.
-        first_bytes = duplicate.reshape(-1, order="A").view(np.uint8)[::_PAGE_BYTES]
+        first_bytes = duplicate.reshape(-1, order="A").view(np.uint8)[::PAGE_BYTES]
         copy_bytes(operation, first_bytes, np.zeros((), np.uint8))
     copy_bytes(operation, describe(duplicate), array)
     return duplicate

@@ -188,11 +188,14 @@ class DeviceArray(OwnArray):
         wanted = device if dl_device is None else (operator.index(dl_device[0]), dl_device[1])
         if wanted != device and (copy is False or wanted != (DLPACK_CPU, 0)):
             raise BufferError(f"the array is on DLPack device {device}, not {wanted}")
-        if copy or wanted != device:
+        if stream is not None and wanted[0] == DLPACK_CPU:
+            raise BufferError(f"the stream is {stream}, but must be None for host memory")
+        is_copy = bool(copy) or wanted != device
+        if is_copy:
             target = registry.target(self.device if wanted == device else HOST)
             operand = allocate_operand(target, checked_layout(self.shape, None, self.itemsize), self.dtype)
             copy_bytes("__dlpack__", operand, self._operand)
-        return dlpack.export(operand, wanted, max_version)
+        return dlpack.export(operand, wanted, max_version, is_copy)
 
 
 def as_array(operand: Operand) -> Any:

@@ -12,6 +12,7 @@ from ..native import Int32, Struct, words
 from .dtypes import ItemType, named_type
 from .operand import Operand, as_ndarray, checked_layout
 
+_VERSION = (1, 1)  # the first with float8
 _CUDA_HOST, _CUDA_MANAGED = 3, 13
 _LEGACY_DEFAULT_STREAM = 1
 _READ_ONLY, _IS_COPY = 1, 2
@@ -57,15 +58,14 @@ capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 )
 
 
-def _open(capsule: object) -> tuple[DLTensor, bool]:
-    """The capsule's tensor, and whether writing to it would change the array that it came from."""
+def _open(capsule: object) -> tuple[DLTensor, _VersionedTensor | None]:
     name = _capsule_name(capsule)
-    if name == b"dltensor":  # before version 1 it cannot say, and NumPy too then assumes read-only
-        return DLTensor.from_address(capsule_pointer(capsule, name)), False
+    if name == b"dltensor":
+        return DLTensor.from_address(capsule_pointer(capsule, name)), None
     versioned = _VersionedTensor.from_address(capsule_pointer(capsule, b"dltensor_versioned"))
-    if versioned.major != 1:
+    if versioned.major != _VERSION[0]:
         raise TypeError(f"DLPack version {versioned.major} is not supported")
-    return versioned.tensor, not versioned.flags & (_READ_ONLY | _IS_COPY)
+    return versioned.tensor, versioned
 
 
 def read(array: Any) -> Operand:
@@ -81,11 +81,13 @@ def read(array: Any) -> Operand:
             f"the array is on DLPack device type {int(device_type)}; only CPU and CUDA are supported"
         )
     try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+        capsule = array.__dlpack__(stream=stream, max_version=_VERSION)
     except TypeError:  # a producer from before version 1
         capsule = array.__dlpack__(stream=stream)
 
-    tensor, is_writable = _open(capsule)
+    tensor, versioned = _open(capsule)
+    # Before version 1 a capsule cannot say, and NumPy too then assumes read-only.
+    is_writable = versioned is not None and not versioned.flags & (_READ_ONLY | _IS_COPY)
     if tensor.lanes != 1 or (tensor.code, tensor.bits) not in TYPE_NAMES:
         raise TypeError(
             f"DLPack type code {tensor.code} with {tensor.lanes} x {tensor.bits} bits is not supported"
@@ -105,7 +107,9 @@ def _code_of(dtype: ItemType) -> int:
     return _CODES[str(dtype)]
 
 
-def export(operand: Operand, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
+def export(
+    operand: Operand, device: tuple[int, int], max_version: tuple[int, int] | None, is_copy: bool
+) -> object:
     """NumPy makes the capsule, and we correct its device and type.
 
     That way the deleter is C code, which is safe on any thread and while the interpreter shuts down.
@@ -113,7 +117,11 @@ def export(operand: Operand, device: tuple[int, int], max_version: tuple[int, in
     code = _code_of(operand.dtype)
     stand_in = as_ndarray(operand, np.dtype("c16" if operand.itemsize == 16 else f"u{operand.itemsize}"))
     capsule = stand_in.__dlpack__(max_version=max_version)
-    tensor, _ = _open(capsule)
+    tensor, versioned = _open(capsule)
+    if versioned is not None:
+        versioned.minor, versioned.flags = _VERSION[1], versioned.flags | _IS_COPY * is_copy
+    if 0 in operand.shape:
+        tensor.data = tensor.byte_offset = 0
     tensor.device_type, tensor.device_id = device
     tensor.code = code
     return capsule

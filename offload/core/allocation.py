@@ -2,11 +2,12 @@
 
 import operator
 import sys
+import warnings
 from collections.abc import Callable
 
-from ..native import address_of, callback
+from ..native import callback
 from . import ledger, registry, spares
-from .errors import OutOfMemoryError, blaming, recording_failure
+from .errors import OffloadError, OutOfMemoryError, blaming, recording_failure
 from .registry import Target
 from .slots import open_slot
 from .transfer import HOST, SIZE_LIMIT
@@ -37,7 +38,7 @@ class Allocation:
             raise OutOfMemoryError(f"cannot allocate {self._nbytes} bytes")
         if self._target.number != HOST:
             open_slot(self._target.number)
-        address_of(ledger.update)  # compiling takes a lock, so it cannot wait for the first finaliser
+        ledger.load()  # compiling takes a lock, so it cannot wait for the first finaliser
         try:
             return self._ask_plugin()
         except MemoryError:
@@ -71,12 +72,21 @@ class Allocation:
             ledger.update(target.space, address, 0, target.number)
         self._free(address)
 
+    def drop(self) -> None:
+        """As `release`, but the next allocation may get the memory, and a failure is only a warning."""
+        try:
+            if self._kind == "device" and spares.may_keep(self._target, self._nbytes):
+                address, self.address = self.address, 0
+                spares.keep(self._target, self._nbytes, address)
+            else:
+                self.release()
+        except OffloadError as error:
+            warnings.warn(f"memory could not be freed: {error}", RuntimeWarning, stacklevel=1)
+
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """The default argument outlives this module's names; at exit, the system frees everything."""
-        if not self.address or is_finalizing():
-            return
-        if not (self._kind == "device" and spares.keep(self._target, self._nbytes, self.address)):
-            self.release()
+        if self.address and not is_finalizing():
+            self.drop()
 
 
 _by_address: dict[tuple[int, int], Allocation] = {}
@@ -106,4 +116,4 @@ def allocate_temporary(device: int, nbytes: int) -> int:
 
 @callback
 def free_temporary(device: int, address: int) -> None:
-    del _by_address[device, address]
+    _by_address.pop((device, address)).drop()

@@ -14,6 +14,7 @@ DONE = 1
 DECLINED = 2
 
 ELSEWHERE = -2  # in place of an ordinal: the memory is none of this plugin's business
+UNANSWERED = -3  # likewise: the plugin failed, and has said why
 
 DLPACK_CPU = 1
 DLPACK_CUDA = 2
@@ -25,6 +26,7 @@ class StreamOperations(Struct):
     A mark is a handle for the work that a stream had at one moment.
     """
 
+    admit: int  # (ordinal, stream): refuse a caller's stream that cannot be used now
     wait: int  # (ordinal, stream): return when the stream has finished its work
     enqueue: int  # (transfers, count, stream, insists): start copies there, or decline if that needs a wait
     mark: int  # (result, ordinal, stream): make a mark
@@ -45,7 +47,7 @@ class Operations(Struct):
     copy_strided: int  # (transfer) of any shape
     copy_batch: int  # (transfers, count) between the same two devices
     fill: int  # (transfer) for which `repeats_pattern` holds
-    locate: int  # (address): its device's ordinal, HOST for pinned memory, or ELSEWHERE
+    locate: int  # (address): its device's ordinal, HOST for pinned memory, ELSEWHERE or UNANSWERED
     streams: StreamOperations
 
 
@@ -85,7 +87,7 @@ class Plugin(abc.ABC):
     def drain(self, ordinal: int) -> bool:
         """Wait for all work on the device, under `free`'s rules. True lets dropped arrays' memory be reused.
 
-        Only for a plugin with its own check, and worth it only if `allocate` is slow.
+        Only for a plugin with its own check. One with streams returns False only after `errors.fail`.
         """
         return False
 

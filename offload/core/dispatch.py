@@ -8,10 +8,11 @@ from .boxes import narrow, packed_size, via_buffer
 from .checks import check, operations_for
 from .contract import DECLINED, DONE
 from .errors import fail
+from .marks import admits, has_streams, wait_for
 from .overlap import may_overlap
 from .routing import route
 from .rows import repeat_row
-from .slots import open_device, slot_of
+from .slots import open_device
 from .transfer import (
     HOST,
     Transfer,
@@ -33,11 +34,9 @@ def wait_for_stream(device: int, stream: int) -> bool:
     """Return when an operand's stream has finished its work. Plugins see to their default stream, 0."""
     if stream == 0:
         return True
-    if not open_device(device):
-        return False
-    slot = slot_of(device)
-    wait = slot.operations.streams.wait
-    return wait == 0 or call(wait, slot.ordinal, stream) == DONE
+    return open_device(device) and (
+        not has_streams(device) or (admits(device, stream) and wait_for(device, stream))
+    )
 
 
 @helper

@@ -75,7 +75,7 @@ def fail(code: int, template: Text, a: Text = 0, b: Text = 0, c: Text = 0, d: Te
 def report_into(message: list[int], operation: Text) -> int:
     """Write the recorded failure into a Message, and return its errno."""
     failure = _this_thread()
-    if failure.code == 0:  # a callback was interrupted before it could record anything
+    if failure.code == 0:  # a callback was interrupted
         fail(EINTR, "interrupted")
     libc.snprintf(message, _TEXT_BYTES, "%s: %s", operation, failure.reason)
     code, failure.code = failure.code, 0
@@ -120,7 +120,7 @@ def recording_failure() -> Iterator[None]:
     """Turn an exception into a recorded failure, as a callback must before it returns to compiled code."""
     try:
         yield
-    except BaseException as error:
+    except Exception as error:
         failure = _this_thread()
         failure.code = next((code for kind, code in _CODES if isinstance(error, kind)), EIO)
         reason = (str(error) or type(error).__name__).encode(errors="replace")[: _TEXT_BYTES - 1]

@@ -3,7 +3,8 @@
 import os
 from errno import EINVAL
 
-from ..native import Struct, Text, address_of, at, compiled, helper, libc, local, size_of, static
+from ..native import Struct, Text, address_of, at, builtin, compiled, helper, libc, local, size_of, static
+from ..native.cpython import PyBool_FromLong, PyLong_AsLongLong
 from .errors import fail
 from .slots import slot_of
 from .transfer import HOST, Side, Span, Transfer, find_span
@@ -43,9 +44,8 @@ def _entries_up_to(space: int, address: int) -> int:
     return low
 
 
-@compiled
-def update(space: int, start: int, nbytes: int, device: int) -> bool:
-    """Enter an allocation, or with `nbytes` 0 strike it out. False means that the ledger could not grow."""
+@helper
+def _update(space: int, start: int, nbytes: int, device: int) -> bool:
     libc.pthread_mutex_lock(_LEDGER.mutex)
     if nbytes and _LEDGER.count == _LEDGER.capacity:
         grown = libc.realloc(_LEDGER.entries, (2 * _LEDGER.count + 64) * size_of(_Entry))
@@ -61,6 +61,23 @@ def update(space: int, start: int, nbytes: int, device: int) -> bool:
     _LEDGER.count += change
     libc.pthread_mutex_unlock(_LEDGER.mutex)
     return True
+
+
+@compiled
+def _update_entry(_: int, arguments: list[int], count: int) -> int:
+    """It keeps the GIL, so that no fork finds the entries half moved."""
+    space, start = PyLong_AsLongLong(arguments[0]), PyLong_AsLongLong(arguments[1])
+    nbytes, device = PyLong_AsLongLong(arguments[2]), PyLong_AsLongLong(arguments[3])
+    return PyBool_FromLong(_update(space, start, nbytes, device))
+
+
+def load() -> None:
+    builtin(_update_entry)
+
+
+def update(space: int, start: int, nbytes: int, device: int) -> bool:
+    """Enter an allocation, or with `nbytes` 0 strike it out. False means that the ledger could not grow."""
+    return bool(builtin(_update_entry)(space, start, nbytes, device))
 
 
 @helper

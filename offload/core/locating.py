@@ -3,8 +3,8 @@
 import ctypes
 from errno import EINVAL
 
-from ..native import Text, call, compiled, libc
-from .contract import ELSEWHERE
+from ..native import Text, call, compiled
+from .contract import ELSEWHERE, UNANSWERED
 from .errors import fail, last_exception
 from .ledger import owner_in_ledger
 from .slots import open_device, slot_of
@@ -12,7 +12,7 @@ from .transfer import HOST, SIZE_LIMIT, Side, place
 
 
 @compiled
-def place_address(side: Side, address: int, nbytes: int, device: int, name: Text) -> bool:
+def place_address(side: Side, address: int, device: int, name: Text) -> bool:
     """Put `side` at an address that is `device`'s, or in the host's reach. The check does the rest."""
     if not 0 < address < SIZE_LIMIT:
         return fail(EINVAL, "%s is %#lx, which is no address", name, address)
@@ -20,15 +20,13 @@ def place_address(side: Side, address: int, nbytes: int, device: int, name: Text
         return False
     slot = slot_of(device)
     ordinal = call(slot.operations.locate, address) if slot.operations.locate else ELSEWHERE
+    if ordinal == UNANSWERED:
+        return False
     if ordinal != ELSEWHERE:
         owner = HOST if ordinal == HOST else device - slot.ordinal + ordinal
     else:
         owner = max(owner_in_ledger(slot.space, address), HOST)
         owner = max(owner_in_ledger(HOST, address), HOST) if owner == HOST else owner
-        # Freed device memory, and another device's, would pass for the host's and crash the process.
-        if owner == HOST and libc.is_unreadable(address, address + nbytes - 1):
-            template = "%s at %#lx is neither in host memory nor in a live allocation on device %ld"
-            return fail(EINVAL, template, name, address, device)
     place(side, owner, address, True)
     return True
 
@@ -37,6 +35,6 @@ def device_holding(address: int, nbytes: int, device: int, operation: str) -> in
     side, name = Side(), ctypes.create_string_buffer(b"the address")
     if not (0 < address < SIZE_LIMIT and nbytes < SIZE_LIMIT):
         raise ValueError(f"{operation}: {nbytes} bytes at {address:#x} are not in any memory")
-    if not place_address(side, address, nbytes, device, ctypes.addressof(name)):
+    if not place_address(side, address, device, ctypes.addressof(name)):
         raise last_exception(operation)
     return side.device

@@ -19,6 +19,18 @@ def has_streams(device: int) -> bool:
 
 
 @helper
+def admits(device: int, stream: int) -> bool:
+    slot = slot_of(device)
+    return stream == 0 or call(slot.operations.streams.admit, slot.ordinal, stream) == DONE
+
+
+@helper
+def wait_for(device: int, stream: int) -> bool:
+    slot = slot_of(device)
+    return call(slot.operations.streams.wait, slot.ordinal, stream) == DONE
+
+
+@helper
 def set_mark(mark: Mark) -> bool:
     slot, handle = slot_of(mark.device), local(Word)
     is_set = call(slot.operations.streams.mark, handle, slot.ordinal, mark.stream) == DONE

@@ -26,7 +26,7 @@ from ..native import (
 from .contract import DECLINED, DONE, FAILED
 from .dispatch import execute, execute_all
 from .errors import fail, report_into
-from .marks import Mark, follow_mark, reach_mark, set_mark
+from .marks import Mark, admits, follow_mark, reach_mark, set_mark, wait_for
 from .slots import open_device, slot_of
 from .tasks import (
     BROKEN,
@@ -63,10 +63,7 @@ class Scheduler(Struct):
 
 @helper
 def _drain_stream(scheduler: Scheduler) -> bool:
-    slot = slot_of(scheduler.device)
-    return (
-        not scheduler.has_stream or call(slot.operations.streams.wait, slot.ordinal, scheduler.stream) == DONE
-    )
+    return not scheduler.has_stream or wait_for(scheduler.device, scheduler.stream)
 
 
 @compiled
@@ -225,7 +222,7 @@ def _mark_operands(scheduler: Scheduler, task: Task) -> bool:
     for number in range(task.operand_streams.count if scheduler.follows_operands else 0):
         mark = operand_marks(task)[number]
         is_own = scheduler.has_stream and mark.device == scheduler.device and mark.stream == scheduler.stream
-        if not (is_own or set_mark(mark)):
+        if not (is_own or (admits(mark.device, mark.stream) and set_mark(mark))):
             return False
     return True
 
@@ -233,7 +230,12 @@ def _mark_operands(scheduler: Scheduler, task: Task) -> bool:
 @compiled
 def submit(scheduler: Scheduler, task: Task) -> bool:
     """False means that nothing was queued. Any later failure is in the Task's state."""
-    if not (open_device(scheduler.device) and _mark_operands(scheduler, task)):
+    callers_stream = scheduler.stream if scheduler.is_callers_stream else 0
+    if not (
+        open_device(scheduler.device)
+        and admits(scheduler.device, callers_stream)
+        and _mark_operands(scheduler, task)
+    ):
         return False
     libc.sem_init(task.gate, 0, 0)
     state = _start(scheduler, task, False) if _can_start_at_once(scheduler, task) else WAITING

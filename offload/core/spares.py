@@ -1,7 +1,8 @@
 """Arrays' device memory that was dropped lately, kept for the next array of the same size.
 
 A GPU's allocator takes several times as long as a small copy. Finalisers call `keep`, so nothing here
-locks: each step is one atomic operation on a deque.
+locks: each step is one atomic operation on a deque. `list(deque)` is one; `tuple(deque)` can start the
+collector halfway.
 """
 
 import collections
@@ -35,26 +36,28 @@ def _claim(spare: _Spare) -> bool:
 
 def take(target: Target, nbytes: int) -> int:
     """An address, or 0."""
-    for spare in tuple(_spares):
+    for spare in list(_spares):
         if spare.target is target and spare.nbytes == nbytes and _claim(spare):
             return spare.address
     return 0
 
 
-def keep(target: Target, nbytes: int, address: int) -> bool:
-    """False leaves the block to the caller to free."""
-    if nbytes > _MOST_BYTES // 2 or not target.plugin.drain(target.ordinal):
-        return False
+def may_keep(target: Target, nbytes: int) -> bool:
+    """It waits for the work that may still use the block."""
+    return nbytes <= _MOST_BYTES // 2 and target.plugin.drain(target.ordinal)
+
+
+def keep(target: Target, nbytes: int, address: int) -> None:
     # The plugin still takes the address for live memory, so the ledger must refuse it.
-    if not ledger.update(target.space, address, nbytes, ledger.FREED):
-        return False
-    _spares.append(_Spare(target, nbytes, address))
-    trim(_MOST_BLOCKS)
-    return True
+    if ledger.update(target.space, address, nbytes, ledger.FREED):
+        _spares.append(_Spare(target, nbytes, address))
+        trim(_MOST_BLOCKS)
+    else:
+        target.plugin.free(target.ordinal, address)
 
 
 def trim(most_blocks: int) -> None:
     """Free the oldest, down to this many."""
-    while len(spares := tuple(_spares)) > most_blocks or sum([each.nbytes for each in spares]) > _MOST_BYTES:
+    while len(spares := list(_spares)) > most_blocks or sum([each.nbytes for each in spares]) > _MOST_BYTES:
         if _claim(spares[0]):
             spares[0].target.plugin.free(spares[0].target.ordinal, spares[0].address)

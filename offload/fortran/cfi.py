@@ -48,7 +48,9 @@ def _dtype(letter: str, itemsize: int) -> np.dtype[Any]:
 
 
 def _bytes_at(address: int, nbytes: int) -> bytes:
-    if nbytes and (not 0 < address < SIZE_LIMIT or libc.is_unreadable(address, address + nbytes - 1)):
+    if nbytes and (
+        not 0 < address < SIZE_LIMIT or any(map(libc.is_unreadable, (address, address + nbytes - 1)))
+    ):
         raise ValueError(f"from_cfi: {address:#x} is not in host memory")
     return ctypes.string_at(address, nbytes)
 

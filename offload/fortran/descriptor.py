@@ -14,7 +14,7 @@ from ..arrays.creation import empty, from_pointer, to_device
 from ..arrays.device_array import DeviceArray, as_array
 from ..arrays.dtypes import ItemType, refuse_objects
 from ..arrays.operand import as_operand, device_of
-from ..arrays.readers import describe, read_cupy, read_tensor, reader_for
+from ..arrays.readers import describe, read_cupy, read_own, read_tensor, reader_for
 from ..core import registry, settings
 from ..core.transfer import HOST
 from ..native import libc
@@ -139,7 +139,7 @@ class Descriptor:
             raise ValueError("from_cfi: an assumed-size array has no known extent; pass a section of it")
         shape = tuple(max(extent, 0) for extent in fields.shape)
         if device is None:
-            is_on_gpu = 0 not in shape and libc.is_unreadable(fields.address, fields.address)
+            is_on_gpu = 0 not in shape and libc.is_unreadable(fields.address)
             device = registry.gpu_holding(fields.address) if is_on_gpu else HOST
         return cls(
             from_pointer(fields.address, shape, item_type, strides=fields.strides, device=device),
@@ -209,7 +209,11 @@ class Descriptor:
                 f"section: {len(subscripts)} subscripts do not suit an array of rank {self.rank}"
             )
         key = map(_as_key, subscripts, self._lower_bounds, self._shape, range(1, self.rank + 1))
-        return Descriptor(_view(self._array, (*key, ...)))
+        view = _view(self._array, (*key, ...))
+        tensor = self._tensor if isinstance(self, _TensorSection) else self._array
+        kind: type = type(tensor)
+        is_cut_off = isinstance(view, DeviceArray) and reader_for(kind) is read_tensor
+        return _TensorSection(view, tensor) if is_cut_off else Descriptor(view)
 
     def _require_allocatable(self, operation: str, is_allocated: bool) -> None:
         if self._home is None:
@@ -245,6 +249,24 @@ class Descriptor:
         """The storage is freed once its sections and views are gone too."""
         self._require_allocatable("deallocate", is_allocated=True)
         self._adopt(None, (1,) * self.rank)
+
+
+class _TensorSection(Descriptor):
+    """A section that PyTorch has no view for. Each use must still follow its current stream."""
+
+    __slots__ = ("_tensor", "_view")
+
+    def __init__(self, view: DeviceArray, tensor: Any) -> None:
+        self._tensor = tensor
+        super().__init__(view)
+
+    @property
+    def _array(self) -> Any:
+        return DeviceArray(read_own(self._view)._replace(stream=read_tensor(self._tensor).stream))
+
+    @_array.setter
+    def _array(self, view: Any) -> None:
+        self._view = view
 
 
 def device_descriptor(d: Descriptor) -> int:

@@ -18,6 +18,7 @@ from ..arrays.readers import describe
 from ..arrays.views import locate
 from ..core import registry
 from ..core.allocation import Allocation
+from ..core.errors import last_exception
 from ..core.registry import Target
 from ..core.transfer import HOST
 from .table import Mapping, MappingError, Table, table_for
@@ -129,9 +130,10 @@ def _exit(operation: str, target: Target, items: list[_Item], always: bool, pres
                 elif present and item.span:
                     raise _absence(operation, target, item.span.start, item.span.stop)
         returning = [(item, each) for item, each in placed if item.copies and (always or counts[each] == 0)]
-        if any(counts[mapping] == 0 for _, mapping in returning):
-            # Freeing would wait for kernels on every stream anyway, but then their results would be lost.
-            target.plugin.drain(target.ordinal)
+        # Freeing would wait for kernels on every stream anyway, but then their results would be lost.
+        is_last = any(counts[mapping] == 0 for _, mapping in returning)
+        if is_last and target.has_streams and not target.plugin.drain(target.ordinal):
+            raise last_exception(operation)
         for item, mapping in returning:
             copy_with_twin(operation, item.array, mapping.shift, target.number, False)
         for mapping, count in counts.items():

@@ -4,7 +4,8 @@ In compiled code every value is one 64-bit word: an integer, or the address of a
 array field or of a string literal. Nothing is reference counted, and nothing raises.
 """
 
-from .functions import FunctionTable, address_of, builtin, callback, compiled, external, helper, inline
+from .callbacks import callback, users_callback
+from .functions import FunctionTable, address_of, builtin, compiled, external, helper, inline
 from .memory import (
     atomic_add,
     atomic_exchange,
@@ -55,5 +56,6 @@ __all__ = [
     "static",
     "stream_line",
     "transpose_square",
+    "users_callback",
     "words",
 ]

@@ -1,4 +1,4 @@
-"""The parts of CPython's and NumPy's C interfaces that `builtin` entries read their arguments with."""
+"""The parts of CPython's and NumPy's C interfaces that `builtin` entries and callbacks use."""
 
 from typing import Annotated
 
@@ -8,13 +8,20 @@ from .structs import Int32, Struct, at
 PyBool_FromLong = external("PyBool_FromLong")
 PyBytes_AsString = external("PyBytes_AsString")
 PyErr_Clear = external("PyErr_Clear")
+PyErr_Fetch = external("PyErr_Fetch")
 PyErr_NoMemory = external("PyErr_NoMemory")
 PyErr_Occurred = external("PyErr_Occurred")
+PyErr_Restore = external("PyErr_Restore")
+PyErr_SetInterrupt = external("PyErr_SetInterrupt")
+PyErr_WriteUnraisable = external("PyErr_WriteUnraisable")
 PyEval_RestoreThread = external("PyEval_RestoreThread")
 PyEval_SaveThread = external("PyEval_SaveThread")
+PyGILState_Ensure = external("PyGILState_Ensure", returns_int=True)
+PyGILState_Release = external("PyGILState_Release")
 PyLong_AsLongLong = external("PyLong_AsLongLong")
 PyLong_FromLongLong = external("PyLong_FromLongLong")
 PyNumber_AsSsize_t = external("PyNumber_AsSsize_t")
+PyObject_CallFunction = external("PyObject_CallFunction", fixed=2)
 PyObject_CallMethodObjArgs = external("PyObject_CallMethodObjArgs", fixed=2)
 PyObject_GetAttr = external("PyObject_GetAttr")
 PySequence_GetItem = external("PySequence_GetItem")
@@ -23,8 +30,10 @@ PyTuple_GetItem = external("PyTuple_GetItem")
 PyTuple_Size = external("PyTuple_Size")
 PyType_GetFlags = external("PyType_GetFlags")
 PyType_IsSubtype = external("PyType_IsSubtype", returns_int=True)
+Py_AddPendingCall = external("Py_AddPendingCall")
 Py_BuildValue = external("Py_BuildValue", fixed=1)
 Py_DecRef = external("Py_DecRef")
+Py_MakePendingCalls = external("Py_MakePendingCalls", returns_int=True)
 
 _LONG_SUBCLASS = 1 << 24
 _TUPLE_SUBCLASS = 1 << 26

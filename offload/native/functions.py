@@ -4,7 +4,7 @@
 `helper`        compiled into each caller; also runs as the plain Python that it is
 `inline`        a helper that is always inlined, so that constant arguments specialise it
 `compiled`      compiled once, cached on disk, and called by symbol from Python or compiled code
-`callback`      stays Python, and takes the GIL
+`callback`      stays Python, and takes the GIL; see `callbacks`
 `external`      a C function of this process
 `FunctionTable` C functions whose addresses are supplied at run time
 =============== ==============================================================================
@@ -30,7 +30,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from .cache import cache_for
-from .primitives import I32, I64, CallSite, F, compiled_only, pointer, primitive, stack_slot, symbol_address
+from .primitives import I32, I64, CallSite, F, compiled_only, pointer, primitive, symbol_address
 from .structs import Reference, Struct
 
 _PROCESS = ctypes.CDLL(None)
@@ -44,13 +44,13 @@ os.register_at_fork(
 )
 
 
-def _prototype(arity: int, result: Any) -> Any:
+def prototype(arity: int, result: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *[ctypes.c_int64] * arity)
 
 
 @functools.cache
 def _c_function(address: int, arity: int, result: Any = ctypes.c_int64) -> Any:
-    return _prototype(arity, result)(address)
+    return prototype(arity, result)(address)
 
 
 def _numba_type(annotation: Any) -> Any:
@@ -63,18 +63,18 @@ def _numba_type(annotation: Any) -> Any:
     return Reference(annotation) if issubclass(annotation, Struct) else types.int64
 
 
-def _signature(function: Callable[..., Any]) -> Any:
+def signature_of(function: Callable[..., Any]) -> Any:
     *parameters, result = map(_numba_type, inspect.get_annotations(function).values())
     return result(*parameters)
 
 
-def _symbol(function: Callable[..., Any]) -> str:
+def symbol_of(function: Callable[..., Any]) -> str:
     return f"{function.__module__}.{function.__qualname__}"
 
 
-def _arguments(site: CallSite, function: Callable[..., Any]) -> list[Any]:
+def arguments_at(site: CallSite, function: Callable[..., Any]) -> list[Any]:
     """The call's words, then the defaults that it leaves out."""
-    wanted_types = _signature(function).args
+    wanted_types = signature_of(function).args
     parameters = list(inspect.signature(function).parameters.values())
     defaults = [parameter.default for parameter in parameters[len(site.types) :]]
     if len(site.types) > len(parameters) or inspect.Parameter.empty in defaults:
@@ -97,7 +97,7 @@ class _SourceLibrary(JITCodeLibrary):  # type: ignore[misc]
 
 
 def _link_into_callers(function: F, *, always_inline: bool) -> F:
-    signature = _signature(function)
+    signature = signature_of(function)
 
     @functools.cache
     def compile_body() -> Any:
@@ -112,7 +112,7 @@ def _link_into_callers(function: F, *, always_inline: bool) -> F:
         )
 
     def emit(site: CallSite) -> Any:
-        body, arguments = compile_body(), _arguments(site, function)
+        body, arguments = compile_body(), arguments_at(site, function)
         site.context.add_linking_libs([body.library])
         return site.context.call_internal_no_propagate(site.builder, body.fndesc, signature, arguments)[1]
 
@@ -160,12 +160,12 @@ class _Unit:
             raise RuntimeError("offload's copies are compiled code: unset NUMBA_DISABLE_JIT")
         for callee in _reachable_units(self.function, set()):
             callee.address()  # its symbol must exist before this function is linked
-        signature = _signature(self.function)
+        signature = signature_of(self.function)
         options = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
         code = CFunc(self.function, (signature.args, signature.return_type), {}, options)
         code._cache = cache_for(self.function)
         code.compile()
-        binding.add_symbol(_symbol(self.function), code.address)
+        binding.add_symbol(symbol_of(self.function), code.address)
         return code
 
 
@@ -185,15 +185,15 @@ def compiled(function: F) -> F:
         return c_function()(*arguments)
 
     def emit(site: CallSite) -> Any:
-        return site.call(symbol_address(site.builder, _symbol(function)), _arguments(site, function))
+        return site.call(symbol_address(site.builder, symbol_of(function)), arguments_at(site, function))
 
     _units[from_python] = unit
-    return typing.cast(F, primitive(emit, _signature(function).return_type)(from_python))
+    return typing.cast(F, primitive(emit, signature_of(function).return_type)(from_python))
 
 
 def _emit_address(site: CallSite) -> Any:
     if isinstance(site.types[0], types.Function):
-        return symbol_address(site.builder, _symbol(site.types[0].typing_key))
+        return symbol_address(site.builder, symbol_of(site.types[0].typing_key))
     return site.word(0)
 
 
@@ -227,27 +227,9 @@ def builtin(entry: Callable[[int, list[int], int], int]) -> Callable[..., Any]:
     return typing.cast(Callable[..., Any], function)
 
 
-def callback(function: F) -> F:
-    """Compiled callers get 0 if it raises: ctypes leaves a return value undefined then, so we avoid it."""
-    signature = _signature(function)
-
-    def store_result(result: int, *arguments: int) -> None:
-        converted = [
-            kind.element.from_address(argument) if isinstance(kind, Reference) else argument
-            for kind, argument in zip(signature.args, arguments, strict=True)
-        ]
-        ctypes.c_int64.from_address(result).value = function(*converted) or 0
-
-    def emit(site: CallSite) -> Any:
-        result = stack_slot(site.builder, 8)
-        site.builder.store(I64(0), pointer(site.builder, result))
-        site.call(symbol_address(site.builder, _symbol(function)), [result, *_arguments(site, function)])
-        return site.builder.load(pointer(site.builder, result))
-
-    thunk = _prototype(1 + len(signature.args), None)(store_result)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thunk))
-    binding.add_symbol(_symbol(function), ctypes.cast(thunk, ctypes.c_void_p).value)
-    return primitive(emit, signature.return_type)(function)
+def runs_through(function: Callable[..., Any], compiled_function: Callable[..., Any]) -> None:
+    """Have the callers of `function` load the compiled function that its calls turn into."""
+    _units[function] = _units[compiled_function]
 
 
 def external(symbol: str, *, returns_int: bool = False, fixed: int | None = None) -> Callable[..., int]:

@@ -1,25 +1,26 @@
 """The parts of the C library that we call."""
 
+from errno import EFAULT
 from typing import Annotated
 
-from .functions import address_of, external, helper
-from .structs import Struct, Word, local
+from .functions import external, helper
+from .structs import Int32, Struct, at, local
 
 calloc = external("calloc")
 clock_gettime = external("clock_gettime", returns_int=True)
+errno_location = external("__errno_location")
 free = external("free")
-getpid = external("getpid", returns_int=True)
 malloc = external("malloc")
 memcmp = external("memcmp", returns_int=True)
 memmove = external("memmove")
 memset = external("memset")
-process_vm_readv = external("process_vm_readv")
 pthread_create = external("pthread_create", returns_int=True)
 pthread_getspecific = external("pthread_getspecific")
 pthread_join = external("pthread_join", returns_int=True)
 pthread_key_create = external("pthread_key_create", returns_int=True)
 pthread_mutex_lock = external("pthread_mutex_lock", returns_int=True)
 pthread_mutex_unlock = external("pthread_mutex_unlock", returns_int=True)
+pthread_self = external("pthread_self")
 pthread_setspecific = external("pthread_setspecific", returns_int=True)
 realloc = external("realloc")
 sched_yield = external("sched_yield", returns_int=True)
@@ -28,10 +29,12 @@ sem_post = external("sem_post", returns_int=True)
 sem_timedwait = external("sem_timedwait", returns_int=True)
 sem_trywait = external("sem_trywait", returns_int=True)
 sem_wait = external("sem_wait", returns_int=True)
+setitimer = external("setitimer", returns_int=True)
 snprintf = external("snprintf", returns_int=True, fixed=3)
 
 CLOCK_REALTIME, CLOCK_MONOTONIC = 0, 1
 SECOND_NS = 1_000_000_000
+PAGE_BYTES = 4096  # or a multiple
 
 
 class Mutex(Struct):
@@ -56,21 +59,18 @@ def clock_ns(clock: int) -> int:
     return now.seconds * SECOND_NS + now.nanoseconds
 
 
-class _Range(Struct):
-    start: int
-    nbytes: int
-
-
-class _Ranges(Struct):
-    each: Annotated[list[_Range], 3]
+class _Errno(Struct):
+    value: Int32
 
 
 @helper
-def is_unreadable(one: int, other: int) -> bool:
-    """Whether reading one of two bytes would crash. False where the system will not say."""
-    sink, into, ranges = local(Word), local(_Range), local(_Ranges).each
-    into.start, into.nbytes = address_of(sink), 3
-    # The first is always readable, which tells a bad address from a forbidden call.
-    ranges[0].start, ranges[1].start, ranges[2].start = address_of(into), one, other
-    ranges[0].nbytes = ranges[1].nbytes = ranges[2].nbytes = 1
-    return 0 < process_vm_readv(getpid(), into, 1, ranges[0], 3, 0) < 3
+def is_unreadable(address: int) -> bool:
+    """Whether reading this byte would crash.
+
+    The system reads the new setting before it notices that there is no such timer. `process_vm_readv` would
+    be slower, and refuse memory that a driver has mapped.
+    """
+    if address < PAGE_BYTES:
+        return True
+    errno = at(_Errno, errno_location())
+    return setitimer(-1, address & -32, 0) != 0 and errno.value == EFAULT

@@ -4,6 +4,7 @@ Only this marshalling is compiled into the caller, and into its disk cache. The 
 one slot, which the first call fills.
 """
 
+from errno import EINTR
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from numba.extending import overload
 
 from ..core.errors import FatalDeviceError, recording_failure, report_as
 from ..core.transfer import HOST, MAX_RANK
-from ..native import Word, address_of, call, callback, local, static
+from ..native import Word, address_of, call, local, static, users_callback
+from ..native.cpython import PyErr_SetInterrupt
 from .calls import BARE_ADDRESS, CALL_VERSION, Call, perform
 from .from_python import must_raise, submit
 from .services import as_address, serve, serve_compiled
@@ -28,7 +30,7 @@ class _Perform(Word):
 _PERFORM = static(_Perform)
 
 
-@callback
+@users_callback
 def _load_perform() -> bool:
     with recording_failure():
         _PERFORM.value = address_of(perform)
@@ -127,7 +129,10 @@ def _compile_submit(routine: Any, dst: Any, src: Any, *rest: Any) -> Any:
 def _compile_serve(service: Any, value: Any, device_num: Any) -> Any:
     def serve(service: Any, value: Any, device_num: Any) -> int:
         result = local(Word)
+        result.value = EINTR  # it stays if the callback is interrupted
         if not serve_compiled(result, service, _integer(value), _integer(device_num)):
+            if result.value == EINTR:
+                PyErr_SetInterrupt()  # compiled code cannot raise KeyboardInterrupt, but this replaces ours
             raise FatalDeviceError(_FATAL)
         return result.value
 

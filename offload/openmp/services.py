@@ -5,7 +5,7 @@ from typing import Any
 
 from ..core import allocation, registry
 from ..core.errors import exception_for, recording_failure, report_as
-from ..native import Word, callback
+from ..native import Word, users_callback
 from ..queues import janitor
 from .from_python import must_raise
 
@@ -51,10 +51,11 @@ def serve(service: int, value: Any, device_num: Any) -> int:
     return result
 
 
-@callback
+@users_callback
 def serve_compiled(result: Word, service: int, value: int, device_num: int) -> bool:
-    """False tells the caller to raise."""
-    result.value, error = _attempt(service, value, device_num)
+    """False tells the caller to raise, for the errno in `result`."""
+    answer, error = _attempt(service, value, device_num)
+    result.value = error or answer
     return not error
 
 

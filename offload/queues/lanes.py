@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from errno import EINTR, EIO
+from errno import EIO
 from typing import Any, NoReturn
 
 from ..core.errors import fail, last_exception, report_into
@@ -20,8 +20,9 @@ from ..core.registry import Target
 from ..core.scheduler import Scheduler, await_start, dismiss_worker, state_of, submit
 from ..core.slots import open_slot
 from ..core.tasks import BROKEN, CANCELLED, FINISHED, WAITING, FailureRecord, Task, add_dependency, empty_task
-from ..native import at, atomic_load, atomic_store, builtin, compiled, libc, size_of
+from ..native import at, atomic_store, builtin, compiled, libc, size_of
 from ..native.cpython import (
+    PyBool_FromLong,
     PyBytes_AsString,
     PyErr_NoMemory,
     PyEval_RestoreThread,
@@ -31,8 +32,6 @@ from ..native.cpython import (
 )
 from . import janitor
 from .failures import Fate
-
-_REFUSED, _QUEUED, _INTERRUPTED = range(3)
 
 
 @compiled
@@ -62,14 +61,11 @@ def _submit_entry(_: int, arguments: list[int], count: int) -> int:
     task = at(Task, PyLong_AsLongLong(arguments[1]))
     for number in range(2, count):
         if not add_dependency(task, PyLong_AsLongLong(arguments[number])):
-            return PyLong_FromLongLong(_REFUSED)
+            return PyBool_FromLong(False)
     thread = PyEval_SaveThread()  # a launch waits if the driver's own queue is full
-    outcome = _QUEUED if submit(scheduler, task) else _REFUSED
+    is_queued = submit(scheduler, task)
     PyEval_RestoreThread(thread)
-    is_interrupted = (
-        atomic_load(at(FailureRecord, task.failures).code) == EINTR and scheduler.is_callers_stream
-    )
-    return PyLong_FromLongLong(_INTERRUPTED if outcome == _QUEUED and is_interrupted else outcome)
+    return PyBool_FromLong(is_queued)
 
 
 @compiled
@@ -204,12 +200,9 @@ class Lane:
                 self._is_watched = True
             event._lane, event._number = self, self.scheduler.submitted
             self._pending[event._number] = event, operands, depends_on
-            outcome = _entries.submit(self._address, event._address, *earlier)
-            if outcome == _REFUSED:
+            if not _entries.submit(self._address, event._address, *earlier):
                 del self._pending[event._number]
                 raise last_exception(event._operation.decode())
-        if outcome == _INTERRUPTED:
-            raise KeyboardInterrupt from event._fate.tell()
         return event
 
     def retire(self, end: int) -> None:

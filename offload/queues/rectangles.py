@@ -67,8 +67,7 @@ def _require_within(view: View, rows: _Rows, name: Text) -> bool:
 @compiled
 def _place(side: Side, task: Task, given: int, rows: _Rows, device: int, is_dst: bool, name: Text) -> bool:
     if is_int(given):
-        nbytes = (rows.height - 1) * rows.pitch + rows.width
-        return place_address(side, PyLong_AsLongLong(given), nbytes, device, name)
+        return place_address(side, PyLong_AsLongLong(given), device, name)
     view = local(View)
     read_view(view, given)
     if is_dst and not view.is_writable:

@@ -28,7 +28,7 @@ def _load(kernels: Sequence[Kernel]) -> list[int] | None:
 
 
 def load_rows_kernels(gpu: Gpu) -> None:
-    if handles := _load([ROWS_KERNEL, FILL_KERNEL, *SINGLE_BLOCK_KERNELS.values()]):
+    if not gpu.rows_kernel and (handles := _load([ROWS_KERNEL, FILL_KERNEL, *SINGLE_BLOCK_KERNELS.values()])):
         gpu.rows_kernel, gpu.fill_kernel, *single_block = handles
         for unit, handle in zip(SINGLE_BLOCK_KERNELS, single_block, strict=True):
             gpu.single_block_kernels[unit] = handle

@@ -19,6 +19,27 @@ from .ring import new_stream
 from .tuning import TUNING
 
 _AFTER_FORK = "CUDA does not survive a fork; start processes with multiprocessing's 'spawn' method"
+_HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _require_room(nbytes: int, room: int) -> None:
+    """The driver would go on until the system runs out of memory, now or when it is first written."""
+    if nbytes > room:
+        raise OutOfMemoryError(f"cannot allocate {nbytes} bytes: this machine has only {room}")
+
+
+def _make(context: int, function: Callable[..., int], undo: Callable[..., int], *arguments: int) -> int:
+    """What `function` makes. Ctrl-C during a slow call raises only once it is made, and then it is undone."""
+    made = Word()
+    try:
+        with current(context):
+            driver.require(function, made, *arguments)
+    except BaseException:
+        if made.value:
+            with current(context):
+                undo(made.value)
+        raise
+    return made.value
 
 
 class NvptxPlugin(Plugin):
@@ -73,7 +94,7 @@ class NvptxPlugin(Plugin):
         gpu.context = gpu.context or primary_context
         with current(gpu.context):
             load_rows_kernels(gpu)
-            gpu.side_stream = new_stream()
+            gpu.side_stream = gpu.side_stream or new_stream()
         GPUS.last_opened = ordinal
         address_of(drain)  # compiling takes a lock, so it cannot wait for the first finaliser
         return operations()
@@ -85,26 +106,39 @@ class NvptxPlugin(Plugin):
             raise last_exception("reading an array")
         return attributes.ordinal if attributes.memory_type else None
 
-    def _allocate(self, ordinal: int, function: Callable[..., int], nbytes: int, *flags: int) -> int:
-        with current(GPUS.by_ordinal[ordinal].context):
-            try:
-                return driver.query(function, nbytes, *flags)
-            except OutOfMemoryError as error:
-                raise OutOfMemoryError(f"cannot allocate {nbytes} bytes for GPU {ordinal}: {error}") from None
+    def _allocate(
+        self, ordinal: int, function: Callable[..., int], undo: Callable[..., int], nbytes: int, *flags: int
+    ) -> int:
+        try:
+            return _make(GPUS.by_ordinal[ordinal].context, function, undo, nbytes, *flags)
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"cannot allocate {nbytes} bytes for GPU {ordinal}: {error}") from None
 
     def _free(self, ordinal: int, function: Callable[..., int], address: int) -> None:
-        if os.getpid() == self._process:  # a forked child only inherited it
+        if os.getpid() != self._process:  # a forked child only inherited it
+            return
+        try:
+            self.drain(ordinal)  # the driver need not wait for kernels that still use it
+        finally:
             with current(GPUS.by_ordinal[ordinal].context):
                 driver.require(function, address)
 
     def allocate(self, ordinal: int, nbytes: int) -> int:
-        return self._allocate(ordinal, driver.cuMemAlloc, nbytes)
+        return self._allocate(ordinal, driver.cuMemAlloc, driver.cuMemFree, nbytes)
 
     def allocate_managed(self, ordinal: int, nbytes: int) -> int:
-        return self._allocate(ordinal, driver.cuMemAllocManaged, nbytes, driver.CU_MEM_ATTACH_GLOBAL)
+        if nbytes > _HOST_BYTES:
+            gpus = map(self._device, range(driver.query(driver.cuDeviceGetCount)))
+            _require_room(
+                nbytes, _HOST_BYTES + sum(driver.query(driver.cuDeviceTotalMem, gpu) for gpu in gpus)
+            )
+        flags = driver.CU_MEM_ATTACH_GLOBAL
+        return self._allocate(ordinal, driver.cuMemAllocManaged, driver.cuMemFree, nbytes, flags)
 
     def allocate_pinned(self, ordinal: int, nbytes: int) -> int:
-        return self._allocate(ordinal, driver.cuMemHostAlloc, nbytes, driver.PINNED_FOR_EVERY_GPU)
+        _require_room(nbytes, _HOST_BYTES)
+        flags = driver.PINNED_FOR_EVERY_GPU
+        return self._allocate(ordinal, driver.cuMemHostAlloc, driver.cuMemFreeHost, nbytes, flags)
 
     def drain(self, ordinal: int) -> bool:
         return os.getpid() == self._process and bool(drain(GPUS.by_ordinal[ordinal]))
@@ -120,10 +154,11 @@ class NvptxPlugin(Plugin):
             load_trickle_kernels(GPUS.by_ordinal[ordinal])
 
     def create_stream(self, ordinal: int) -> int:
-        with current(GPUS.by_ordinal[ordinal].primary_context):
-            return driver.query(
-                driver.cuStreamCreateWithPriority, driver.CU_STREAM_NON_BLOCKING, driver.TOP_PRIORITY
-            )
+        context, options = (
+            self._primary_context(ordinal),
+            (driver.CU_STREAM_NON_BLOCKING, driver.TOP_PRIORITY),
+        )
+        return _make(context, driver.cuStreamCreateWithPriority, driver.cuStreamDestroy, *options)
 
     def destroy_stream(self, ordinal: int, stream: int) -> None:
         if os.getpid() == self._process:
@@ -134,7 +169,7 @@ class NvptxPlugin(Plugin):
         if stream in (0, driver.CU_STREAM_LEGACY, driver.CU_STREAM_PER_THREAD):
             return None
         # The driver would crash on it.
-        if not 0 < stream < SIZE_LIMIT or libc.is_unreadable(stream, stream):
+        if not 0 < stream < SIZE_LIMIT or libc.is_unreadable(stream):
             raise ValueError(f"Queue: {stream:#x} is not a stream's handle")
         context = Word()
         driver.require(driver.cuStreamGetCtx, stream, context)

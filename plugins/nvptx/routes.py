@@ -139,7 +139,7 @@ def choose_route(gpu: Gpu, transfer: Transfer, is_alone: bool) -> int:
         return _take(DECLINE, transfer, "narrow rows between two GPUs are packed, moved flat and unpacked")
     if lesser_memory == CPU_ONLY:
         route = STAGED if can_launch(gpu, transfer) or (is_flat and is_alone) else DECLINE
-        return _take(route, transfer, "the host memory is only partly pinned")
+        return _take(route, transfer, "the host memory is only partly pinned, or for reading")
     if not can_launch(gpu, transfer):
         return _take(DRIVER, transfer, "kernels are not loaded, or cannot reach the memory")
 

@@ -3,9 +3,12 @@
 Queues' streams are in the primary context, like callers' own.
 """
 
+from errno import EINVAL
+
 from offload.core.contract import DECLINED, DONE, FAILED, StreamOperations
+from offload.core.errors import fail
 from offload.core.transfer import Transfer
-from offload.native import Word, address_of, compiled, helper, libc, words
+from offload.native import Word, address_of, compiled, helper, libc, local, words
 
 from . import driver
 from .driver import CU_EVENT_DISABLE_TIMING, CUDA_ERROR_NOT_READY, ok
@@ -13,6 +16,21 @@ from .gpus import GPUS, SPARE_EVENTS, Gpu, enter, gpu_for, leave, outcome_on_lea
 from .launch import enqueue, enqueue_fill, prepare_kernels
 from .pitched import enqueue_by_driver
 from .routes import AUTO, DECLINE, DRIVER, FILL, route_on_stream
+
+
+@compiled
+def _admit(ordinal: int, stream: int) -> int:
+    """Waiting for a stream, or for an event on it, would spoil its capture."""
+    status = local(Word)
+    status.value = driver.CU_STREAM_CAPTURE_STATUS_NONE
+    if not enter(GPUS.by_ordinal[ordinal].primary_context):
+        return FAILED
+    if not leave(ok(driver.cuStreamIsCapturing(stream, status), "cuStreamIsCapturing")):
+        return FAILED
+    if status.value == driver.CU_STREAM_CAPTURE_STATUS_NONE:
+        return DONE
+    fail(EINVAL, "stream %#lx is being captured in a CUDA graph; copy before or after the capture", stream)
+    return FAILED
 
 
 @compiled
@@ -105,6 +123,7 @@ def _reach(event: int, ordinal: int, may_wait: bool) -> int:
 
 def stream_operations() -> StreamOperations:
     return StreamOperations(
+        admit=address_of(_admit),
         wait=address_of(_wait),
         enqueue=address_of(_enqueue),
         mark=address_of(_mark),

@@ -14,11 +14,11 @@ from offload_plugins.nvptx.driver import CU_MEMORYTYPE_DEVICE, CUDA_MEMCPY2D, CU
 
 from . import kernels
 from .memory import Memory, Region
+from .streams import NOT_YET, Context, Stream
 
 GPU_COUNT = 2
 _CAPACITY = 16 << 30
 _LEGACY = (0, 1, 2)
-_NOT_YET = object()
 _NAMES = {
     1: b"CUDA_ERROR_INVALID_VALUE",
     2: b"CUDA_ERROR_OUT_OF_MEMORY",
@@ -28,6 +28,7 @@ _NAMES = {
     400: b"CUDA_ERROR_INVALID_HANDLE",
     500: b"CUDA_ERROR_NOT_FOUND",
     700: b"CUDA_ERROR_ILLEGAL_ADDRESS",
+    803: b"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
     999: b"CUDA_ERROR_UNKNOWN",
 }
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 1, 2, 3, 201
@@ -47,32 +48,6 @@ def _put(address, value, ctype=ctypes.c_int64):
     ctype.from_address(address).value = value
 
 
-class _Stream:
-    """Its work is a queue of functions. One that returns _NOT_YET is tried again later."""
-
-    def __init__(self, context):
-        self.context, self.work, self.finished = context, collections.deque(), 0
-
-    def advance(self, count):
-        while self.finished < count:
-            step = self.work.popleft()
-            self.finished += 1
-            if step() is _NOT_YET:
-                self.work.appendleft(step)
-                self.finished -= 1
-                return False
-        return True
-
-    def mark(self):
-        return self.finished + len(self.work)
-
-
-class _Context:
-    def __init__(self, gpu):
-        self.gpu, self.is_ruined = gpu, False
-        self.streams = [_Stream(self)]  # the first is the legacy default stream
-
-
 class FakeCuda:
     """Has libcuda's functions as attributes, like a `ctypes.CDLL`."""
 
@@ -84,7 +59,7 @@ class FakeCuda:
         self._handle_numbers = itertools.count(
             ctypes.addressof(ctypes.c_char.from_buffer(self._handle_space))
         )
-        self._contexts = [_Context(gpu) for gpu in range(GPU_COUNT)]
+        self._contexts = [Context(gpu) for gpu in range(GPU_COUNT)]
         self._primaries = list(map(self._handle, self._contexts))
         self._stacks = collections.defaultdict(list)
         self._lock = threading.Condition()
@@ -127,7 +102,7 @@ class FakeCuda:
 
     def _stream(self, handle):
         stream = self._context().streams[0] if handle in _LEGACY else self._handles.get(handle)
-        _require(isinstance(stream, _Stream) and stream.context is self._context(), INVALID_HANDLE)
+        _require(isinstance(stream, Stream) and stream.context is self._context(), INVALID_HANDLE)
         return stream
 
     def _run_until(self, stream, mark):
@@ -138,7 +113,7 @@ class FakeCuda:
         return sum(len(stream.work) for context in self._contexts for stream in context.streams)
 
     def live_streams(self):
-        return sum(isinstance(thing, _Stream) for thing in list(self._handles.values()))
+        return sum(isinstance(thing, Stream) for thing in list(self._handles.values()))
 
     # Devices and contexts
 
@@ -160,16 +135,19 @@ class FakeCuda:
     def _cuDeviceGetName(self, out, length, device):
         (ctypes.c_char * length).from_address(out).value = b"Fake GPU %d" % device
 
+    def _cuDeviceTotalMem(self, out, device):
+        _put(out, _CAPACITY)
+
     def _cuDevicePrimaryCtxRetain(self, out, device):
         _put(out, self._primaries[device])
 
     def _cuCtxCreate(self, out, flags, device):
-        self._contexts.append(_Context(device))
+        self._contexts.append(Context(device))
         self._stack().append(self._handle(self._contexts[-1]))
         _put(out, self._stack()[-1])
 
     def _cuCtxPushCurrent(self, context):
-        _require(isinstance(self._handles.get(context), _Context), INVALID_CONTEXT)
+        _require(isinstance(self._handles.get(context), Context), INVALID_CONTEXT)
         self._stack().append(context)
 
     def _cuCtxPopCurrent(self, out):
@@ -190,7 +168,7 @@ class FakeCuda:
 
     def _cuStreamCreate(self, out, flags):
         _require(flags == 1)  # only non-blocking streams are modelled
-        self._context().streams.append(_Stream(self._context()))
+        self._context().streams.append(Stream(self._context()))
         _put(out, self._handle(self._context().streams[-1]))
 
     def _cuStreamCreateWithPriority(self, out, flags, priority):
@@ -206,13 +184,22 @@ class FakeCuda:
         context = self._handles[handle].context
         _put(out, next(number for number, thing in list(self._handles.items()) if thing is context))
 
+    def _cuStreamBeginCapture(self, handle, mode):
+        self._stream(handle).is_capturing = True
+
+    def _cuStreamEndCapture(self, handle, graph):
+        self._stream(handle).is_capturing = False
+
+    def _cuStreamIsCapturing(self, handle, out):
+        _put(out, self._stream(handle).is_capturing, ctypes.c_int32)
+
     def _cuStreamWaitEvent(self, handle, event, flags):
         other, mark = self._handles[event]
-        self._stream(handle).work.append(lambda: other.advance(mark) or _NOT_YET)
+        self._stream(handle).work.append(lambda: other.advance(mark) or NOT_YET)
 
     def _cuStreamWaitValue32(self, handle, address, value, flags):
         word = ctypes.c_int32.from_address(address)
-        self._stream(handle).work.append(lambda: word.value >= value or _NOT_YET)
+        self._stream(handle).work.append(lambda: word.value >= value or NOT_YET)
 
     def _cuStreamSynchronize(self, handle):
         stream = self._stream(handle)
@@ -249,8 +236,11 @@ class FakeCuda:
     def _release(self, address, kinds):
         region = self.memory.find(address)
         _require(region and region.start == address and region.kind in kinds)
-        self._cuCtxSynchronize()
-        self.memory.remove(region)
+        self.memory.remove(region)  # the header does not promise to wait for work that uses it
+
+    def _cuMemGetInfo(self, free, total):
+        _put(free, _CAPACITY - self.memory.bytes_in_use("device"))
+        _put(total, _CAPACITY)
 
     def _cuMemAlloc(self, out, size):
         self._allocate(out, size, "device")
@@ -262,7 +252,21 @@ class FakeCuda:
         self._allocate(out, size, "pinned")
 
     def _cuMemHostRegister(self, address, size, flags):
-        self.memory.add(Region(address, size, "pinned", self._context().gpu, address))
+        self.memory.add(
+            Region(address, size, "pinned", self._context().gpu, address, access=1 if flags & 8 else 3)
+        )
+
+    def _cuMemAddressReserve(self, out, size, alignment, address, flags):
+        _put(out, self.memory.reserve(size))
+
+    def _cuMemCreate(self, out, size, properties, flags):
+        _put(out, self._handle(None))
+
+    def _cuMemMap(self, address, size, offset, handle, flags):
+        self.memory.allocate(size, "device", self._context().gpu, at=address)
+
+    def _cuMemSetAccess(self, address, size, access, count):
+        self.memory.find(address).access = (ctypes.c_int32 * 3).from_address(access)[2]
 
     def _cuMemFree(self, address):
         self._release(address, ("device", "managed"))
@@ -272,16 +276,28 @@ class FakeCuda:
 
     _cuMemHostUnregister = _cuMemFreeHost
 
+    def _cuMemGetAddressRange(self, start, size, address):
+        region = self.memory.find(address)
+        _require(region and region.access, NOT_FOUND)
+        _put(start, region.start)
+        _put(size, region.size)
+
+    def _cuPointerGetAttribute(self, out, code, address):
+        region = self.memory.find(address)
+        _require(region and code == 16)
+        _put(out, region.access, ctypes.c_int32)
+
     def _cuPointerGetAttributes(self, count, codes, places, address):
         region = self.memory.find(address)
         answers = collections.defaultdict(int)
         if region:
             gpu = self._context().gpu if self._stack() else None
-            is_mapped = region.kind != "device" or region.gpu == gpu
+            is_mapped = region.access > 0 and (region.kind != "device" or region.gpu == gpu)
             answers.update(
                 {2: 1 if region.kind == "pinned" else 2, 3: address * is_mapped, 8: region.kind == "managed"}
             )
-            answers.update({9: region.gpu, 11: region.start, 12: region.size})
+            reserved = self.memory.reservation_of(region)
+            answers.update({9: region.gpu, 11: reserved.start, 12: len(reserved)})
         asked = zip(
             (ctypes.c_int32 * count).from_address(codes),
             (ctypes.c_int64 * count).from_address(places),
@@ -296,7 +312,7 @@ class FakeCuda:
         """The rows are each side's addresses, in rising order."""
         dst = self.memory.translate(dst_rows[0], dst_rows[-1] + width - dst_rows[0], dst_is_device)
         src = self.memory.translate(src_rows[0], src_rows[-1] + width - src_rows[0], src_is_device)
-        _require(dst and src)
+        _require(dst and src and getattr(self.memory.find(dst_rows[0]), "access", 3) == 3)
         sources = [src + row - src_rows[0] for row in src_rows]
         if not self.memory.find(src_rows[0]):  # pageable memory is read before the call returns
             sources = [ctypes.string_at(source, width) for source in sources]

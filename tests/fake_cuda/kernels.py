@@ -1,4 +1,4 @@
-"""The plugin's kernels, emitted for the CPU, with every access checked for bounds and alignment."""
+"""The plugin's kernels, emitted for the CPU, with every access checked for bounds, alignment and rights."""
 
 import ctypes
 import functools
@@ -27,13 +27,13 @@ _BYTES = ir.IntType(8).as_pointer()
 _FAULTS, _SHARED, _SHARED_BYTES, _SINK, _REGION_COUNT, _REGIONS = range(6)
 
 
-@numba.cfunc("int64(CPointer(int64), int64, int64, int64)")
-def _translate(state, address, unit, is_shared):
+@numba.cfunc("int64(CPointer(int64), int64, int64, int64, int64)")
+def _translate(state, address, unit, is_shared, access):
     if address % unit == 0:
         if is_shared and 0 <= address <= state[_SHARED_BYTES] - unit:
             return state[_SHARED] + address
-        for row in range(_REGIONS, _REGIONS + 3 * state[_REGION_COUNT], 3):
-            if not is_shared and state[row] <= address <= state[row + 1] - unit:
+        for row in range(_REGIONS, _REGIONS + 4 * state[_REGION_COUNT], 4):
+            if not is_shared and state[row] <= address <= state[row + 1] - unit and state[row + 3] & access:
                 return address - state[row] + state[row + 2]
     state[_FAULTS] += 1
     return state[_SINK]
@@ -53,11 +53,19 @@ class _CpuEmitter(Emitter):
                     phase(self)
         self.builder.ret_void()
 
+    def load(self, *arguments, **options):
+        self._access = 1
+        return super().load(*arguments, **options)
+
+    def store(self, *arguments, **options):
+        self._access = 2
+        super().store(*arguments, **options)
+
     def pointer(self, address, unit, is_shared):
         translate = self.builder.inttoptr(
-            I64(_translate.address), ir.FunctionType(I64, [I64] * 4).as_pointer()
+            I64(_translate.address), ir.FunctionType(I64, [I64] * 5).as_pointer()
         )
-        arguments = [self._state, address.ir, I64(unit), I64(int(is_shared))]
+        arguments = [self._state, address.ir, I64(unit), I64(int(is_shared)), I64(self._access)]
         return self.builder.inttoptr(self.builder.call(translate, arguments), _BYTES)
 
 

@@ -24,21 +24,37 @@ class Region:
     gpu: int
     backing: int  # where the host really finds the first byte
     storage: object = None
+    access: int = 3  # the GPU's: 1 to read, and 2 more to write
 
 
 class Memory:
     def __init__(self):
         self._regions = []  # replaced, never changed, since finalisers and other threads come at any time
         self._next_device_address = _reserve_unreadable(_ARENA_BYTES)
+        self._reservations = []
 
-    def allocate(self, size, kind, gpu):
+    def _new_addresses(self, size):
+        """They are never reused, so a freed address stays unknown."""
+        start = self._next_device_address
+        self._next_device_address += (size + 4096) & -256
+        return start
+
+    def reserve(self, size):
+        start = self._new_addresses(size)
+        self._reservations.append(range(start, start + size))
+        return start
+
+    def reservation_of(self, region):
+        own = range(region.start, region.start + region.size)
+        return next((each for each in self._reservations if region.start in each), own)
+
+    def allocate(self, size, kind, gpu, at=None):
         storage = np.empty(size + 256, np.uint8)
         storage[: 1 << 20] = 0xCD
         start = backing = (storage.ctypes.data + 256) & -256
-        if kind == "device":  # never reused, so a freed address stays unknown
-            start = self._next_device_address
-            self._next_device_address += (size + 4096) & -256
-        self.add(Region(start, size, kind, gpu, backing, storage))
+        if kind == "device":
+            start = at or self._new_addresses(size)
+        self.add(Region(start, size, kind, gpu, backing, storage, 0 if at else 3))
         return start
 
     def add(self, region):
@@ -66,13 +82,13 @@ class Memory:
         )
 
     def reachable_from(self, gpu):
-        """Rows of start, end and backing."""
+        """Rows of start, end, backing and access."""
         rows = [
-            (r.start, r.start + r.size, r.backing)
+            (r.start, r.start + r.size, r.backing, r.access)
             for r in self._regions
             if r.kind != "device" or r.gpu == gpu
         ]
-        return np.array(rows, np.int64).reshape(-1, 3)
+        return np.array(rows, np.int64).reshape(-1, 4)
 
     def bytes_in_use(self, kind):
         return sum(region.size for region in self._regions if region.kind == kind)

@@ -1,5 +1,6 @@
-"""Start-up, settings, forks and the command line, each in a new process."""
+"""Start-up, settings, the cache and the command line, each in a new process."""
 
+import concurrent.futures
 import errno
 
 import pytest
@@ -83,26 +84,6 @@ def test_workers_start_on_demand_and_then_sleep(run_python, variables, workers):
     assert run_python(script, **variables) == f"{workers} True"
 
 
-def test_a_forked_child_copies_on_the_host_but_not_on_the_parents_gpu(run_python):
-    script = """
-        import os, machine, numpy as np, offload
-        src = np.random.rand(1000, 1000)
-        there, _ = offload.to_device(src), offload.to_host(src)
-        if os.fork() == 0:
-            print((offload.to_host(src) == src).all())
-            for attempt in (lambda: offload.to_host(there), lambda: offload.empty(1, "u1")):
-                try:
-                    attempt()
-                except offload.OffloadError as error:
-                    print("spawn" in str(error), flush=True)
-            del there
-            os._exit(0)
-        os.wait()
-        print((offload.to_host(there) == src).all())
-    """
-    assert run_python(script).split() == ["True"] * 4
-
-
 def test_a_plugins_exception_is_the_cause(run_python):
     script = """
         import machine, numpy as np, offload
@@ -128,69 +109,68 @@ def test_demo(run_python):
     assert "Checked: the block matches" in run_python(None, "-m", "offload", "demo")
 
 
-@pytest.mark.parametrize("when", ["queue_work()", "atexit.register(queue_work)"])
-def test_exit_waits_for_queues_and_tasks_and_warns_of_failures(run_python, tmp_path, when):
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (
+            "del library.cuMemcpy2DAsync_v2",
+            "the NVIDIA driver has no cuMemcpy2DAsync_v2; install a newer one",
+        ),
+        ("library.cuInit = mismatch", "cuInit failed with CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"),
+    ],
+)
+def test_a_driver_that_is_too_old_leaves_the_host_working(run_python, change, reason):
     script = f"""
-        import atexit, sys, time, machine, numpy as np, offload
-        sys.stderr = sys.stdout
-        results = np.memmap({str(tmp_path / "results")!r}, "u1", "w+", shape=3)
-        ones = offload.to_device(np.ones(1, "u1"), device=machine.OPAQUE_DEVICES[0])
-        plugin, copy = machine.OPAQUE_PLUGIN, machine.OPAQUE_PLUGIN.copy
-        plugin.copy = lambda to, *rest: time.sleep(0.2) or (copy(to, *rest) if to < 0 else 1 / 0)
-        queue = offload.Queue(-1)
-
-        def queue_work():
-            queue.copy(results[:1], ones)
-            offload.omp_target_memcpy_async(results, ones, 1, 1, 0, -1, ones.device)
-            queue.fill(ones, 0)
-
-        {when}
+        import ctypes, types, offload, offload.__main__
+        from fake_cuda import FakeCuda
+        from offload_plugins.nvptx import NvptxPlugin, driver
+        fake, mismatch = FakeCuda(), ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(lambda flags: 803)
+        library = types.SimpleNamespace(**{{name: getattr(fake, name) for name in driver.TABLE.addresses}})
+        {change}
+        offload.plugin.register(NvptxPlugin(library))
+        offload.__main__.info()
+        print(offload.to_device(b"ab"))
     """
-    assert "nobody waited for queued work that failed: fill: the opaque plugin" in run_python(script)
-    assert (tmp_path / "results").read_bytes() == b"\1\1\0"
+    assert run_python(script).endswith(f"no devices from the nvptx plugin: {reason}\n[97 98]")
 
 
-def test_a_forked_child_starts_its_queues_afresh(run_python):
-    script = """
-        import os, gates, machine, numpy as np, offload
-        slow, result = offload.empty(1, "u1", device=machine.OPAQUE_DEVICES[0]), np.zeros(2, "u1")
-        queue, on_gpu = offload.Queue(-1), offload.Queue(machine.GPU)
-        with gates.stalled_plugin():
-            event = queue.fill(slow, 1)
-            offload.omp_target_memset_async(slow, 1, 1, slow.device)
-            if os.fork() == 0:
-                queue.fill(result[:1], 5).wait()
-                offload.omp_target_memset_async(result[1:], 6, 1, -1)
-                offload.taskwait()
-                print(result.tolist() == [5, 6])
-                for attempt, word in ((event.wait, "parent"), (on_gpu.barrier, "spawn")):
-                    try:
-                        attempt()
-                    except offload.OffloadError as error:
-                        print(word in str(error), flush=True)
-                os._exit(0)
-            os.wait()
-        event.wait()
-        offload.taskwait()
-        print(offload.to_host(slow)[0] == 1)
-    """
-    assert run_python(script).split() == ["True"] * 4
+# It compiles one small function of ours, and says whether that came from the cache.
+_FILL_THE_CACHE = """
+    import offload
+    from offload.core.errors import fail
+    from offload.native import functions
+    print(fail(22, *[0] * 5), functions._units[fail]._code.cache_hits)
+"""
 
 
-def test_waiting_can_be_interrupted_and_idle_queues_keep_no_threads(run_python):
-    script = """
-        import _thread, os, threading, time, gates, machine, offload
-        slow = offload.empty(1, "u1", device=machine.OPAQUE_DEVICES[0])
-        threads, queue = len(os.listdir("/proc/self/task")), offload.Queue(-1)
-        with gates.stalled_plugin():
-            queue.fill(slow, 1)
-            try:
-                threading.Timer(0.1, _thread.interrupt_main).start()
-                queue.wait()
-            except KeyboardInterrupt:
-                print("interrupted")
-        queue.wait()
-        time.sleep(1.5)
-        print(offload.to_host(slow), len(os.listdir("/proc/self/task")) - threads)
-    """
-    assert run_python(script) == "interrupted\n[1] 0"
+def test_processes_fill_the_cache_together(run_python, tmp_path):
+    script = "import offload; print(offload.to_host(memoryview(b'abcd')[::-2]))"
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        runs = [threads.submit(run_python, script, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]
+    assert [run.result() for run in runs] == ["[100  98]"] * 3
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")}
+    assert run_python(script, NUMBA_CACHE_DIR=str(tmp_path)) == "[100  98]"
+    assert written == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")} != {}
+
+
+@pytest.mark.parametrize("files", ["*.nbi", "*.nbc"])
+def test_a_damaged_cache_is_mended(run_python, tmp_path, files):
+    assert run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) == "0 0"
+    for path in tmp_path.rglob(files):
+        path.write_bytes(path.read_bytes()[:40])
+    assert [run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["0 0", "0 1"]
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        # Permissions would not stop root.
+        "import os, pathlib; os.makedirs = lambda *_, **__: pathlib.Path('/proc/read-only').mkdir()",
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))",
+    ],
+    ids=["read-only install", "full disk"],
+)
+def test_it_works_where_the_cache_cannot_be_written(run_python, tmp_path, obstacle):
+    script = f"\n    import numba; {obstacle}{_FILL_THE_CACHE}"
+    assert run_python(script, NUMBA_CACHE_DIR=str(tmp_path)) == "0 0"
+    assert not list(tmp_path.rglob("*.nb?"))

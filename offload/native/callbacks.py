@@ -1,0 +1,138 @@
+"""Calling Python from compiled code.
+
+Python runs a pending signal's handler as soon as any function starts, which after a long copy may be one
+of these. The handler's exception, such as Ctrl-C's, belongs to the program: it must not be lost, nor keep a
+callback from cleaning up. So it is held back until the main thread runs Python again.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding
+
+from . import libc
+from .cpython import (
+    Py_AddPendingCall,
+    Py_DecRef,
+    Py_MakePendingCalls,
+    PyErr_Fetch,
+    PyErr_Restore,
+    PyErr_WriteUnraisable,
+    PyGILState_Ensure,
+    PyGILState_Release,
+    PyLong_AsLongLong,
+    PyObject_CallFunction,
+)
+from .functions import (
+    address_of,
+    arguments_at,
+    compiled,
+    helper,
+    prototype,
+    runs_through,
+    signature_of,
+    symbol_of,
+)
+from .primitives import I64, CallSite, F, pointer, primitive, stack_slot, symbol_address
+from .structs import Reference, Struct, Word, at, size_of, static
+
+
+class _Raised(Struct):
+    type: Word
+    value: Word
+    traceback: Word
+
+
+class _MainThread(Word):
+    """Its pthread_t."""
+
+
+_MAIN_THREAD = static(_MainThread)
+_MAIN_THREAD.value = threading.main_thread().ident or 0
+os.register_at_fork(after_in_child=lambda: setattr(_MAIN_THREAD, "value", threading.get_ident()))
+
+
+@helper
+def _hold_exception(held: int) -> int:
+    """The address of a _Raised for the exception that is set; `held`, if there is one already."""
+    raised = libc.malloc(size_of(_Raised)) if not held and libc.pthread_self() == _MAIN_THREAD.value else 0
+    if not raised:
+        PyErr_WriteUnraisable(0)
+        return held
+    PyErr_Fetch(at(_Raised, raised).type, at(_Raised, raised).value, at(_Raised, raised).traceback)
+    return raised
+
+
+@compiled
+def _raise_again(raised: _Raised) -> int:
+    PyErr_Restore(raised.type.value, raised.value.value, raised.traceback.value)
+    libc.free(raised)
+    return -1
+
+
+@compiled
+def _call_python(function: int, first: int, second: int) -> int:
+    thread = PyGILState_Ensure()
+    held = _hold_exception(0) if Py_MakePendingCalls() else 0
+    answer = PyObject_CallFunction(function, "LL", first, second)
+    result = PyLong_AsLongLong(answer) if answer else 0
+    if not answer:
+        held = _hold_exception(held)
+    Py_DecRef(answer)
+    if held:
+        Py_AddPendingCall(address_of(_raise_again), held)
+    PyGILState_Release(thread)
+    return result
+
+
+def _taking_words(function: Callable[..., Any]) -> Callable[..., int]:
+    kinds = signature_of(function).args
+
+    def call(*words: int) -> int:
+        arguments = [
+            kind.element.from_address(word) if isinstance(kind, Reference) else word
+            for kind, word in zip(kinds, words, strict=False)
+        ]
+        return function(*arguments) or 0
+
+    return call
+
+
+def _publish(function: Callable[..., Any], owner: object, address: int | None) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    binding.add_symbol(symbol_of(function), address)
+
+
+def callback(function: F) -> F:
+    """It takes one or two words, and the GIL. Compiled callers get 0 if it raises."""
+
+    def emit(site: CallSite) -> Any:
+        words = [symbol_address(site.builder, symbol_of(function)), *arguments_at(site, function), I64(0)]
+        return site.call(symbol_address(site.builder, symbol_of(_call_python)), words[:3])
+
+    call = _taking_words(function)
+    _publish(function, call, id(call))
+    runs_through(function, _call_python)
+    return primitive(emit, signature_of(function).return_type)(function)
+
+
+def users_callback(function: F) -> F:
+    """A callback for users' code, which may run before any of ours is loaded. It holds nothing back."""
+    call = _taking_words(function)
+
+    def store_result(result: int, *words: int) -> None:
+        """ctypes leaves a return value undefined after an exception."""
+        ctypes.c_int64.from_address(result).value = call(*words)
+
+    def emit(site: CallSite) -> Any:
+        result = stack_slot(site.builder, 8)
+        site.builder.store(I64(0), pointer(site.builder, result))
+        site.call(symbol_address(site.builder, symbol_of(function)), [result, *arguments_at(site, function)])
+        return site.builder.load(pointer(site.builder, result))
+
+    thunk = prototype(1 + function.__code__.co_argcount, None)(store_result)
+    _publish(function, thunk, ctypes.cast(thunk, ctypes.c_void_p).value)
+    return primitive(emit, signature_of(function).return_type)(function)
