@@ -64,12 +64,17 @@ def tiny_thresholds():
 def run_python():
     """Run a script in a new process, free of this one's settings, and return its output."""
 
-    def run(script, *arguments, **variables):
+    def run(script, *arguments, launcher=(), **variables):
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith(("OFFLOAD_", "OMP_"))
         }
         path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-        command = [sys.executable, *(["-c", textwrap.dedent(script)] if script else []), *arguments]
+        command = [
+            *launcher,
+            sys.executable,
+            *(["-c", textwrap.dedent(script)] if script else []),
+            *arguments,
+        ]
         environment = inherited | {"PYTHONPATH": path} | variables
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
         assert result.returncode == 0, result.stderr

@@ -1,4 +1,4 @@
-"""Sizes past 32 bits, and those that must be refused."""
+"""Sizes past 32 bits, and those that must be refused. A real GPU needs 20 GiB free."""
 
 import mmap
 import os
@@ -10,10 +10,9 @@ from machine import DEVICES, FAKE, GPU, PLACES, intercepted, needs_gpu
 import offload
 
 GiB = 1 << 30
-needs_memory = pytest.mark.skipif(
+pytestmark = pytest.mark.skipif(
     os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE < 15 * GiB, reason="needs 16 GiB of memory"
 )
-pytestmark = needs_memory
 
 
 def sparse(place, nbytes):

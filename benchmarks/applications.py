@@ -1,0 +1,173 @@
+"""Time the first three examples on a GPU, beside the same jobs written with CuPy or PyTorch alone."""
+
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cupy
+import cupyx
+import numpy as np
+import torch
+from mpi4py import MPI
+from report import print_target
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import jacobi_mpi
+import kv_cache
+import memmap_slabs
+
+_SWEEP = """
+extern "C" __global__ void sweep(double* next, const double* u, int n) {
+    int x = blockIdx.x * 64 + threadIdx.x + 1, y = blockIdx.y * 4 + threadIdx.y + 1, z = blockIdx.z + 1;
+    long i = ((long)z * n + y) * n + x;
+    if (x < n - 1 && y < n - 1)
+        next[i] = (u[i - n * n] + u[i + n * n] + u[i - n] + u[i + n] + u[i - 1] + u[i + 1]) / 6;
+}
+"""
+
+
+def compare(label, ours, peers, rounds, per=1):
+    """The contenders take turns. The first round is not counted."""
+    contenders = {"offload": ours} | peers
+    times = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, call in contenders.items():
+            start = time.perf_counter()
+            call()
+            torch.cuda.synchronize()
+            times[name].append(1e3 * (time.perf_counter() - start) / per)
+    medians = {name: statistics.median(each[1:]) for name, each in times.items()}
+    listed = ", ".join(f"{name} {median:.3g}" for name, median in medians.items())
+    print_target(f"{label} (ms: {listed})", min(map(medians.get, peers)) / medians["offload"], least=1)
+
+
+class CupySolver:
+    """A kernel packs each face into one buffer on the GPU, which crosses the bus in one pinned copy."""
+
+    def __init__(self, ranks, block):
+        n, sides = len(block), [(axis, step) for axis in range(3) for step in (-1, 1)]
+        grids = [cupy.asarray(np.pad(block, 1)) for _ in range(2)]
+        self._packed = cupy.empty((6, n, n))
+        self._faces = list(self._packed)
+        self._outgoing, self._incoming = (cupyx.empty_pinned((6, n, n)) for _ in range(2))
+        self._sweep = cupy.RawKernel(_SWEEP, "sweep")
+        self._launch, self._side = ((-(-n // 64), -(-n // 4), n), (64, 4, 1)), np.int32(n + 2)
+        self._messages, self._turns = [], []
+        for tag, (axis, step) in enumerate(sides):
+            source, target = ranks.Shift(axis, step)
+            self._messages.append(ranks.Recv_init(self._incoming[tag], source, tag))
+            self._messages.append(ranks.Send_init(self._outgoing[tag], target, tag))
+        for old, new in (grids, grids[::-1]):
+            edges = [jacobi_mpi.face(old, axis, 1 if step < 0 else -2) for axis, step in sides]
+            halos = [jacobi_mpi.face(old, axis, -1 if step < 0 else 0) for axis, step in sides]
+            self._turns.append((old, new, edges, halos))
+
+    def step(self):
+        old, new, edges, halos = self._turns[0]
+        for packed, edge in zip(self._faces, edges, strict=True):
+            packed[...] = edge
+        self._packed.get(out=self._outgoing)
+        MPI.Prequest.Startall(self._messages)
+        MPI.Request.Waitall(self._messages)
+        self._packed.set(self._incoming)
+        for packed, halo in zip(self._faces, halos, strict=True):
+            halo[...] = packed
+        self._sweep(*self._launch, (new, old, self._side))
+        self._turns.reverse()
+
+    def block(self):
+        return self._turns[0][0][jacobi_mpi.INTERIOR].get()
+
+
+def time_jacobi(size, steps=40):
+    ranks, start = jacobi_mpi.split_ranks(), np.random.default_rng(0).random((size,) * 3)
+    solvers = jacobi_mpi.Solver(ranks, start), CupySolver(ranks, start)
+    ours, theirs = (lambda solver=solver: [solver.step() for _ in range(steps)] for solver in solvers)
+    compare(f"Jacobi step, {size}^3", ours, {"CuPy": theirs}, rounds=5, per=steps)
+    np.testing.assert_array_equal(*(solver.block() for solver in solvers))
+
+
+def sum_with_cupy(frames, slab_frames):
+    total = cupy.zeros(frames.shape[1:], "u8")
+    for start in range(0, len(frames), slab_frames):
+        total += cupy.asarray(frames[start : start + slab_frames]).sum(axis=0, dtype="u8")
+    return total.get()
+
+
+def sum_with_torch(frames, slab_frames):
+    """Its threads pack each slab into one of two pinned buffers."""
+    frames = torch.from_numpy(frames.view("i2"))
+    total = torch.zeros(frames.shape[1:], dtype=torch.int64, device="cuda")
+    buffers = torch.empty((2, slab_frames, *total.shape), dtype=frames.dtype, pin_memory=True)
+    uploads = [torch.cuda.Event() for _ in buffers]
+    for number, slab in enumerate(frames.split(slab_frames)):
+        uploads[number % 2].synchronize()
+        there = buffers[number % 2, : len(slab)].copy_(slab).to("cuda", non_blocking=True)
+        uploads[number % 2].record()
+        total += there.sum(0)
+    return total.cpu().numpy()
+
+
+def time_slabs(path, slab_frames):
+    """Each run maps the file anew, as a program would; its pages are in the system's cache."""
+    totals = {}
+
+    def timed(function, *options):
+        def run():
+            frames = np.load(path, mmap_mode="c")[memmap_slabs.REGION]
+            totals[function] = function(frames, slab_frames, *options)
+
+        return run
+
+    peers = {"CuPy": timed(sum_with_cupy), "PyTorch": timed(sum_with_torch)}
+    compare(f"file in slabs of {slab_frames} frames", timed(memmap_slabs.sum_frames, iter), peers, rounds=3)
+    for total in totals.values():
+        np.testing.assert_array_equal(total, totals[sum_with_cupy])
+
+
+def move_with_torch(sequence, dst, src, staging):
+    """Gather, cross the bus through pinned memory, and scatter."""
+    pages, axis = src.pages_of[sequence], kv_cache.PAGE_AXIS
+    to, start = (torch.as_tensor(pool.array) for pool in (dst, src))
+    shape = (*to.shape[:axis], len(pages), *to.shape[axis + 1 :])
+    pinned = staging[: np.prod(shape)].view(shape)
+    indices = torch.tensor(pages, device=start.device)
+    if start.is_cuda:
+        arrived = pinned.copy_(start.index_select(axis, indices))
+    else:
+        arrived = torch.index_select(start, axis, indices, out=pinned).cuda()
+    to.index_copy_(axis, torch.tensor(dst.allot(sequence, len(pages)), device=to.device), arrived)
+    src.release(sequence)
+
+
+def time_kv_cache(pages, layers=32):
+    rng = np.random.default_rng(0)
+    device, host = (kv_cache.Pool(layers, 256, rng, kind=kind) for kind in ("device", "pinned"))
+    bits = rng.integers(0, 2**14, (layers, 2, pages, *kv_cache.PAGE), "u2")
+    kv_cache.admit(0, device, bits.view("f2"))
+    device.array = torch.from_dlpack(device.array)
+    staging = torch.empty(bits.size, dtype=torch.float16, pin_memory=True)
+
+    def out_and_in(move, *options):
+        return lambda: (move(0, host, device, *options), move(0, device, host, *options))
+
+    label = f"swapping {pages} pages, {bits.nbytes / 1e6:.0f} MB, out and in"
+    compare(label, out_and_in(kv_cache.move), {"PyTorch": out_and_in(move_with_torch, staging)}, rounds=7)
+    np.testing.assert_array_equal(kv_cache.contents_of(0, device).view("u2"), bits)
+
+
+def main():
+    for size in (64, 128, 256, 400):
+        time_jacobi(size)
+    with tempfile.TemporaryDirectory() as directory:
+        memmap_slabs.write_frames(Path(directory, "frames.npy"), 512)
+        for slab_frames in (2, 16, 64):
+            time_slabs(Path(directory, "frames.npy"), slab_frames)
+    for pages in (1, 8, 128):
+        time_kv_cache(pages)
+
+
+if __name__ == "__main__":
+    main()
