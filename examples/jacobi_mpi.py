@@ -39,6 +39,7 @@ def gpu_sweep(new, old, gpu):
     @cuda.jit
     def kernel(new, old):
         x, y, z = cuda.grid(3)
+        x, y, z = np.uint32(x), np.uint32(y), np.uint32(z)  # spares the tests for negative indices
         if x < old.shape[2] - 2 and y < old.shape[1] - 2:
             new[z + 1, y + 1, x + 1] = average(old, z + 1, y + 1, x + 1)
 

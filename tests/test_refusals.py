@@ -79,7 +79,7 @@ BAD_CALLS = {
     "a page past the end": lambda d: offload.copy_indexed(d, HOST[:2], dst_index=[0, 64]),
     "a page before the start": lambda d: offload.copy_indexed(d[:2], d, src_index=[3, -65]),
     "pages of too long an interface": lambda d: offload.copy_indexed(
-        Exporter(d, shape=(99, 64)), HOST[:1], dst_index=[98]
+        Exporter(d, shape=(99, 64)), HOST[:1], dst_index=[0, 98]
     ),
     "a queued copy from freed memory": lambda d: queued("copy", d, freed_array()),
     "memcpy2d past the end": lambda d: queued("memcpy2d", d.ptr, 65, HOST, 64, 8, 64),

@@ -136,10 +136,12 @@ def test_a_driver_that_is_too_old_leaves_the_host_working(run_python, change, re
 
 # It compiles one small function of ours, and says whether that came from the cache.
 _FILL_THE_CACHE = """
-    import offload
-    from offload.core.errors import fail
+    import numpy as np
+    from offload.core.rows import repeat_row
     from offload.native import functions
-    print(fail(22, *[0] * 5), functions._units[fail]._code.cache_hits)
+    row = np.array([7, 0], "u1")
+    repeat_row(row.ctypes.data + 1, row.ctypes.data, 1, 1)
+    print(row[1], functions._units[repeat_row]._code.cache_hits)
 """
 
 
@@ -155,10 +157,10 @@ def test_processes_fill_the_cache_together(run_python, tmp_path):
 
 @pytest.mark.parametrize("files", ["*.nbi", "*.nbc"])
 def test_a_damaged_cache_is_mended(run_python, tmp_path, files):
-    assert run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) == "0 0"
+    assert run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) == "7 0"
     for path in tmp_path.rglob(files):
         path.write_bytes(path.read_bytes()[:40])
-    assert [run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["0 0", "0 1"]
+    assert [run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["7 0", "7 1"]
 
 
 @pytest.mark.parametrize(
@@ -172,5 +174,5 @@ def test_a_damaged_cache_is_mended(run_python, tmp_path, files):
 )
 def test_it_works_where_the_cache_cannot_be_written(run_python, tmp_path, obstacle):
     script = f"\n    import numba; {obstacle}{_FILL_THE_CACHE}"
-    assert run_python(script, NUMBA_CACHE_DIR=str(tmp_path)) == "0 0"
+    assert run_python(script, NUMBA_CACHE_DIR=str(tmp_path)) == "7 0"
     assert not list(tmp_path.rglob("*.nb?"))

@@ -102,6 +102,15 @@ def _choose_for_pinned(transfer: Transfer, is_one_call: bool) -> int:
 
 
 @helper
+def _has_few_rows(transfer: Transfer) -> bool:
+    """Pageable rows that are adjacent on the GPU are always quicker packed, and moved by one flat copy."""
+    if min(transfer.dst.memory, transfer.src.memory) != PAGEABLE:
+        return transfer.extent[1] <= TUNING.few_rows
+    on_gpu = transfer.src if transfer.dst.memory == PAGEABLE else transfer.dst
+    return transfer.extent[1] <= TUNING.few_pageable_rows and on_gpu.stride[1] != transfer.extent[0]
+
+
+@helper
 def _choose_by_speed(transfer: Transfer, is_alone: bool) -> int:
     """For memory that every route can serve, but for the kernel if it is pageable."""
     lesser_memory, nbytes = min(transfer.dst.memory, transfer.src.memory), byte_count(transfer)
@@ -115,13 +124,7 @@ def _choose_by_speed(transfer: Transfer, is_alone: bool) -> int:
         return _take(DRIVER, transfer, "a flat copy")
     if not crosses_bus:
         return _take(KERNEL, transfer, "both sides are in the GPU's reach")
-    most_rows = TUNING.few_pageable_rows if transfer.dst.memory == PAGEABLE else TUNING.few_rows
-    if (
-        is_one_call
-        and transfer.rank == 2
-        and nbytes <= TUNING.small_bytes
-        and transfer.extent[1] <= most_rows
-    ):
+    if is_one_call and transfer.rank == 2 and nbytes <= TUNING.small_bytes and _has_few_rows(transfer):
         return _take(DRIVER, transfer, "a small block of few rows")
     if lesser_memory == PAGEABLE:
         return _take(STAGED, transfer, "pageable memory goes through pinned slots")

@@ -11,7 +11,7 @@ class _Tuning(Struct):
     small_bytes: int = 32 * KiB
     small_flat_bytes: int = 128 * KiB
     few_rows: int = 128
-    few_pageable_rows: int = 24  # for a download
+    few_pageable_rows: int = 16  # each takes 0.35 us at most pitches
 
     # Pinned memory with narrow rows: a kernel pays 1.5-2 ns a row, which enough threads beat.
     many_threads: int = 8
