@@ -28,27 +28,27 @@ class Results:
         """`times[contender][job name][direction]` is in microseconds."""
         self._jobs, self._directions, self._times = jobs, directions, times
 
-    def _time(self, contender, job, direction):
+    def time(self, contender, job, direction):
         return self._times.get(contender, {}).get(job, {}).get(direction)
 
     def _best_peer(self, job, direction):
         peers = [
-            name for name in self._times if not CONTENDERS[name].is_ours and self._time(name, job, direction)
+            name for name in self._times if not CONTENDERS[name].is_ours and self.time(name, job, direction)
         ]
-        return min(peers, key=lambda name: self._time(name, job, direction), default=None)
+        return min(peers, key=lambda name: self.time(name, job, direction), default=None)
 
-    def _ratio(self, ours, job, direction, peer=None, peer_job=None):
+    def ratio(self, ours, job, direction, peer=None, peer_job=None):
         """How many times faster we are than a peer, by default the best."""
         peer = peer or self._best_peer(job, direction)
-        times = self._time(peer, peer_job or job, direction), self._time(ours, job, direction)
+        times = self.time(peer, peer_job or job, direction), self.time(ours, job, direction)
         return times[0] / times[1] if all(times) else None
 
     def _mean(self, ours, names, direction):
-        ratios = [ratio for name in names if (ratio := self._ratio(ours, name, direction))]
+        ratios = [ratio for name in names if (ratio := self.ratio(ours, name, direction))]
         return geometric_mean(ratios) if ratios else None
 
     def _cell(self, ours, job, direction):
-        time, ratio = self._time(ours, job, direction), self._ratio(ours, job, direction)
+        time, ratio = self.time(ours, job, direction), self.ratio(ours, job, direction)
         if not time:
             return "-"
         digits = 1 if time < 100 else 0
@@ -74,7 +74,7 @@ class Results:
             )
 
     def _mean_of_all(self, names, direction):
-        is_complete = all(self._ratio("offload", name, direction) for name in names)
+        is_complete = all(self.ratio("offload", name, direction) for name in names)
         return self._mean("offload", names, direction) if is_complete else None
 
     def _targets(self):
@@ -84,7 +84,7 @@ class Results:
         for direction in self._directions:
 
             def ratio(job, peer=None, peer_job=None, direction=direction):
-                return self._ratio("offload", job, direction, peer, peer_job)
+                return self.ratio("offload", job, direction, peer, peer_job)
 
             yield (
                 f"{direction}: mean of the cases",
@@ -98,7 +98,7 @@ class Results:
                     3,
                 )
                 for job in CASES[:3]:
-                    time = self._time("offload", job.name, direction)
+                    time = self.time("offload", job.name, direction)
                     yield f"{direction}: {job.name}, GB/s", time and job.nbytes / time / 1e3, 40
             worst = min((name for name in cases[:-1] if ratio(name)), key=ratio, default=None)
             yield f"{direction}: worst case, {worst}", worst and ratio(worst), 0.9

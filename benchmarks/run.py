@@ -45,6 +45,7 @@ def parse_arguments():
     parser.add_argument("--new", action="store_true", help="copy to new arrays, as to_device and to_host do")
     parser.add_argument("--seconds", type=float, default=0.05, help="to spend on each measurement")
     parser.add_argument("--json", type=Path, help="also write every time to this file")
+    parser.add_argument("--chart", type=Path, help="also draw the cases to this file; needs matplotlib")
     return parser.parse_args()
 
 
@@ -75,6 +76,10 @@ def main():
             results.print_table(name)
     if not options.new:
         results.print_targets()
+    if options.chart:
+        import chart
+
+        chart.draw(options.chart, [job for job in jobs if job in catalogue.CASES], results)
 
 
 if __name__ == "__main__":

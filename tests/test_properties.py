@@ -101,9 +101,8 @@ def test_a_device_array_slices_and_fills_as_numpys_does(data, shape, place, pref
 
 
 _CELLS = 12
-sections = st.lists(st.integers(0, _CELLS), min_size=2, max_size=2, unique=True).map(
-    lambda ends: range(*sorted(ends))
-)
+# Few, and mostly nested, so that constructs often meet the same mapping.
+sections = st.sampled_from([range(0, 4), range(1, 3), range(3, 4), range(4, 8), range(4, 12), range(3, 5)])
 
 
 class DataEnvironment(RuleBasedStateMachine):
