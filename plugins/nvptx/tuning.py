@@ -37,7 +37,7 @@ class _Tuning(Struct):
 
     # Staging. Each chunk costs 10 us of calls, and the first or the last has no other to overlap with.
     chunks: int = 8
-    smallest_chunk: int = 512 * KiB
+    smallest_chunk: int = 1 * MiB  # less leaves too few threads reading memory that is not cached
     bus_unit: int = 4  # narrower accesses get half of the bus's speed
     wasteful_bytes: int = 128 * KiB  # a hop through the GPU's memory repays its extra launch from here on
 
