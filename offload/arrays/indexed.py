@@ -15,6 +15,8 @@ from .pairs import byte_pairs
 from .readers import describe
 from .views import View, pair_views, read_view
 
+Positions = np.ndarray[Any, Any]
+
 _NO_INDEX = np.empty(0, np.int64)
 
 
@@ -71,8 +73,9 @@ def _entry(_: int, arguments: list[int], argument_count: int) -> int:
     return PyBool_FromLong(is_valid and carry_out(transfer, dst, src, PyLong_AsLongLong(arguments[6])))
 
 
-def _positions(name: str, index: Any) -> np.ndarray[Any, Any]:
-    """A private copy, so that no other thread can change it between the check and the copy."""
+def _positions(name: str, index: Any) -> Positions:
+    if index is None:
+        return _NO_INDEX
     try:
         given = np.asarray(index)
     except (TypeError, RuntimeError) as error:
@@ -83,7 +86,16 @@ def _positions(name: str, index: Any) -> np.ndarray[Any, Any]:
         )
     if given.dtype.kind == "u" and given.itemsize == 8:
         given = np.minimum(given, 2**63 - 1)  # still out of range, where a cast would wrap to negative
-    return given.astype(np.int64)
+    return given
+
+
+def _private_copies(first: Positions, second: Positions) -> tuple[Positions, Positions]:
+    """No other thread can change these between the check and the copy.
+
+    They share one block, since malloc would hand a freed pair back to the system, to be faulted in again.
+    """
+    both = np.concatenate((first, second), dtype=np.int64, casting="unsafe")
+    return both[: len(first)], both[len(first) :]
 
 
 def copy_indexed(dst: Any, src: Any, *, dst_index: Any = None, src_index: Any = None, axis: int = 0) -> None:
@@ -103,14 +115,14 @@ def copy_pages(task: int, dst: Any, src: Any, dst_index: Any, src_index: Any, ax
             f"copy_indexed: dst has shape {dst.shape} and src {src.shape}; they need equally many axes"
         )
     axis = normalize_axis_index(axis, len(dst.shape), "copy_indexed")
-    dst_positions = _NO_INDEX if dst_index is None else _positions("dst_index", dst_index)
-    src_positions = _NO_INDEX if src_index is None else _positions("src_index", src_index)
+    dst_positions, src_positions = _positions("dst_index", dst_index), _positions("src_index", src_index)
     pages = dst.shape[axis] if dst_index is None else len(dst_positions)
     src_pages = src.shape[axis] if src_index is None else len(src_positions)
     if src_pages not in (pages, 1):
         raise ValueError(f"copy_indexed: {src_pages} positions of src cannot fill {pages} of dst")
     if src_index is not None and src_pages < pages:
-        src_positions = src_positions.repeat(pages)
+        src_positions = np.broadcast_to(src_positions, pages)
+    dst_positions, src_positions = _private_copies(dst_positions, src_positions)
     for run in byte_pairs("copy_indexed", dst, src):
         if not builtin(_entry)(*run, dst_positions, src_positions, axis, pages, task):
             raise last_exception("copy_indexed")
