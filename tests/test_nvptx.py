@@ -125,6 +125,22 @@ def test_the_route_follows_the_memory_and_the_shape(dst_place, src_place, column
         assert offload.explain(dst, src).route == route
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "upload"),
+    [((30, 4, 391), "u1", "staged"), ((4, 5, 6), "u1", "kernel"), ((96, 96), "f8", "kernel")],
+)
+def test_a_transposing_upload_does_not_read_many_items_one_by_one(shape, dtype, upload):
+    pinned, gpu = (
+        offload.empty(shape, dtype, **PLACES["pinned"]),
+        offload.empty(shape[::-1], dtype, device=GPU),
+    )
+    with preferring(routes.AUTO):
+        assert (offload.explain(gpu.T, pinned).route, offload.explain(pinned, gpu.T).route) == (
+            upload,
+            "kernel",
+        )
+
+
 def test_the_driver_never_gets_many_narrow_rows():
     """Its pitched copy is hundreds of times slower than a kernel on them, even if one side is dense."""
     for dense, sparse in itertools.permutations(["host", "pinned", "gpu"], 2):

@@ -21,7 +21,7 @@ from .kernels.rows import LONGEST_PATTERN, SKEWED
 from .launch import can_launch, has_many_pages, missing_kernel
 from .pitched import pitched_rank
 from .pointers import CPU_ONLY, DEVICE, PAGEABLE, PINNED
-from .shapes import unit_for
+from .shapes import first_tile_kernel, unit_for
 from .tuning import TUNING
 
 # In a batch, the greatest of its Transfers' routes serves them all.
@@ -37,14 +37,17 @@ def is_between_gpus(transfer: Transfer) -> bool:
 
 @compiled
 def wasteful_bytes(transfer: Transfer) -> int:
-    """The block's size if a kernel would reach its host side in small, split or repeated pieces; else 0."""
-    nbytes, unit = byte_count(transfer), unit_for(transfer)
+    """What crosses the bus, if a kernel would reach the host in small, split or repeated pieces; else 0."""
+    nbytes, unit, width = byte_count(transfer), unit_for(transfer), transfer.extent[0]
+    transposes = cross_axis(transfer, transfer.src) != 0
+    has_quick_tiles = width >= TUNING.bus_tile_item and first_tile_kernel(transfer) >= 0
+    if transposes and transfer.src.memory < DEVICE and not has_quick_tiles:
+        return nbytes // width * max(width, TUNING.smallest_read)
     # The ends of skewed rows are written byte by byte.
     is_piecemeal = (
         transfer.dst.memory < DEVICE and transfer.rank > 1 if unit == SKEWED else unit < TUNING.bus_unit
     )
-    is_scattered = packed_size(transfer) < nbytes or cross_axis(transfer, transfer.src) != 0
-    return nbytes if is_piecemeal or is_scattered else 0
+    return nbytes if is_piecemeal or transposes or packed_size(transfer) < nbytes else 0
 
 
 @compiled

@@ -39,6 +39,8 @@ class _Tuning(Struct):
     chunks: int = 8
     smallest_chunk: int = 1 * MiB  # less leaves too few threads reading memory that is not cached
     bus_unit: int = 4  # narrower accesses get half of the bus's speed
+    smallest_read: int = 32  # what each item of a transposing upload costs, at least
+    bus_tile_item: int = 8  # but tiles of items this wide read the bus well
     wasteful_bytes: int = 128 * KiB  # a hop through the GPU's memory repays its extra launch from here on
 
     # Kernels.
