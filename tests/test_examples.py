@@ -1,6 +1,7 @@
 """Each example runs as its docstring says, and checks its own result."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -28,10 +29,9 @@ def test_an_example(run_python, command):
 @pytest.mark.skipif(MPIEXEC is None, reason="needs MPI")
 def test_two_ranks_agree_with_one(run_python):
     arguments = EXAMPLES / "jacobi_mpi.py", "--size", "21", "--steps", "5"
-    one, two = (
-        run_python(None, *arguments, launcher=[MPIEXEC, "-n", count], **OPEN_MPI_ANYWHERE).splitlines()
-        for count in "12"
-    )
-    assert (one[0].split()[0], two[0].split()[0]) == ("1", "2")
-    assert one[1] == two[1]
-    assert one[1].startswith("Checked")
+    digests = set()
+    for count in "12":
+        output = run_python(None, *arguments, launcher=[MPIEXEC, "-n", count], **OPEN_MPI_ANYWHERE)
+        assert f"{count} ranks" in output
+        digests.add(re.search(r"Checked against NumPy; digest (\w+)", output)[1])
+    assert len(digests) == 1

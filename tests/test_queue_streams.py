@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gates import stalled
 from machine import GPU, PLACES, needs_gpu
 
 import offload
@@ -33,10 +34,10 @@ def torch():
 def test_a_copy_returns_before_a_slow_kernel_ends(place, torch):
     dst, src = filled("gpu", 0), filled(place, 1)
     with offload.Queue(GPU) as queue:
-        torch.cuda._sleep(CYCLES)
-        event = queue.copy(dst[BLOCK], src[BLOCK])
-        assert not torch.cuda.default_stream().query()
-        assert not event.done()
+        with stalled(0):
+            torch.cuda._sleep(CYCLES)
+            event = queue.copy(dst[BLOCK], src[BLOCK])
+            assert not event.done()
         event.wait()
         assert torch.cuda.default_stream().query()
     assert offload.to_host(dst[BLOCK]).all()
@@ -47,11 +48,10 @@ def test_a_copy_returns_before_a_slow_kernel_ends(place, torch):
 def test_data_from_a_pytorch_side_stream_is_waited_for(by_plan, place, torch):
     result, tensor, side = filled(place, 0), torch.from_dlpack(filled("gpu", 0)), torch.cuda.Stream()
     plan = offload.plan([(result[BLOCK], tensor[BLOCK])])
-    with offload.Queue(GPU) as queue, torch.cuda.stream(side):
+    with offload.Queue(GPU) as queue, torch.cuda.stream(side), stalled(side.cuda_stream):
         torch.cuda._sleep(CYCLES)
         tensor.fill_(7)
         queue.run(plan) if by_plan else queue.copy(result[BLOCK], tensor[BLOCK])
-        assert not side.query()
     assert (result[BLOCK] == 7).all()
 
 
@@ -64,10 +64,10 @@ def test_data_from_a_cupy_side_stream_is_waited_for(place):
         "f",
     )
     result, array = filled(place, 0), cupy.asarray(filled("gpu", 0))
-    with offload.Queue(GPU) as queue, cupy.cuda.Stream(non_blocking=True) as side:
+    slow_fill.compile()
+    with offload.Queue(GPU) as queue, cupy.cuda.Stream(non_blocking=True) as side, stalled(side.ptr):
         slow_fill((1,), (1024,), (array,))
         queue.copy2d(src=array, src_pitch=1024, dst=result, dst_pitch=1024, width=1000, height=2)
-        assert not side.done
     assert (result[0, :1000] == 7).all()
 
 
@@ -116,7 +116,7 @@ def test_a_queue_runs_on_the_callers_stream(library, torch):
         "handle": (side.cuda_stream, side.cuda_stream),
     }[library]
     result, tensor = filled("pinned", 0), torch.from_dlpack(filled("gpu", 0))
-    with offload.Queue(stream=stream, sync_operands=False) as queue:
+    with offload.Queue(stream=stream, sync_operands=False) as queue, stalled(handle):
         with torch.cuda.stream(torch.cuda.ExternalStream(handle) if handle else None):
             torch.cuda._sleep(CYCLES)
             tensor.fill_(7)
