@@ -1,13 +1,14 @@
 """Exact, fast copies of rectangular and strided blocks between host and GPU memory."""
 
 from . import fortran, plugin, testing
-from .arrays.copying import Explanation, copy, explain, fill
+from .arrays.copying import copy, fill
 from .arrays.creation import empty, from_pointer, to_device, to_host
 from .arrays.device_array import DeviceArray
+from .arrays.explanation import Explanation, explain
 from .arrays.indexed import copy_indexed
 from .arrays.plans import Plan, plan
 from .core.errors import OffloadError, OutOfMemoryError, last_error
-from .core.registry import Device, devices
+from .device.registry import Device, devices
 from .mapping.constructs import mapped, target_data, target_enter_data, target_exit_data, target_update
 from .mapping.routines import (
     omp_get_mapped_ptr,
@@ -36,8 +37,8 @@ from .openmp.tasks import (
     omp_target_memset_async,
     taskwait,
 )
-from .queues.lanes import Event
 from .queues.queue import Queue
+from .queues.task_queue import Event
 
 __all__ = [
     "Device",

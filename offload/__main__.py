@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 import offload
-from offload.core import registry, settings
+from offload.core import settings
+from offload.device import registry
 
 
 def info() -> None:
@@ -22,7 +23,7 @@ def info() -> None:
 
 
 def _print_absences() -> None:
-    if settings.offload_policy() == "disabled":
+    if settings.target_offload() == "disabled":
         print("no devices: OMP_TARGET_OFFLOAD is disabled")
     for plugin, reason in registry.absences().items():
         print(f"no devices from the {plugin} plugin: {reason}")

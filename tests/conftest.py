@@ -8,7 +8,7 @@ import hypothesis
 import machine
 import pytest
 
-from offload.core.tuning import HOST_TUNING
+from offload.hostcopy.tuning import HOST_TUNING
 from offload_plugins.nvptx import routes
 from offload_plugins.nvptx.tuning import TUNING
 

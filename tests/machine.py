@@ -12,7 +12,7 @@ import os
 import pytest
 
 import offload
-from offload.core.slots import open_slot
+from offload.device.device_table import require_open
 from offload_plugins.nvptx import NvptxPlugin, driver
 from offload_plugins.nvptx.gpus import GPUS as GPU_STATE
 from offload_plugins.nvptx.gpus import current
@@ -92,7 +92,7 @@ needs_gpu = pytest.mark.skipif(FAKE is not None, reason="needs a real GPU")
 
 def cuda(symbol, *arguments):
     """Call the driver, real or fake, as another library would: in the first GPU's primary context."""
-    open_slot(GPU)
+    require_open(GPU)
     with current(GPU_STATE.by_ordinal[0].primary_context):
         return raw_cuda(symbol, *arguments)
 

@@ -115,7 +115,7 @@ def test_a_signal_during_a_long_copy_is_raised_after_it(run_python, handler, rai
     """Overlap makes the copy call back into Python, to give its temporary back."""
     script = f"""
         import signal, sys, time, numba, numpy as np, offload
-        from offload.core import registry
+        from offload.device import registry
         sys.stderr = sys.stdout
         signal.signal(signal.SIGALRM, {handler})
         numbers = np.zeros(10_000_000)

@@ -137,7 +137,7 @@ def test_a_driver_that_is_too_old_leaves_the_host_working(run_python, change, re
 # It compiles one small function of ours, and says whether that came from the cache.
 _FILL_THE_CACHE = """
     import numpy as np
-    from offload.core.rows import repeat_row
+    from offload.hostcopy.rows import repeat_row
     from offload.native import functions
     row = np.array([7, 0], "u1")
     repeat_row(row.ctypes.data + 1, row.ctypes.data, 1, 1)

@@ -8,22 +8,25 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ..core import registry
-from ..core.checks import check
 from ..core.errors import OutOfMemoryError, last_exception
-from ..core.registry import Target
-from ..core.transfer import HOST, SIZE_LIMIT
+from ..device import registry
+from ..device.registry import Target
+from ..dispatch.validation import validate_range
+from ..interop.dtypes import ForeignType, ItemType, refuse_objects
+from ..interop.operand import Described, Geometry, Operand, as_ndarray, checked_geometry, device_of, is_dense
+from ..interop.readers import describe
+from ..interop.views import addresses_of
+from ..native import with_gil
 from ..native.libc import PAGE_BYTES
+from ..transfer.blocks import HOST
+from ..transfer.layouts import SIZE_LIMIT
 from .copying import copy_bytes
 from .device_array import DeviceArray, allocate_operand
-from .dtypes import ForeignType, ItemType, refuse_objects
-from .operand import Described, Layout, Operand, as_ndarray, checked_layout, device_of, is_dense
-from .pairs import checked_transfer
-from .readers import describe
-from .views import locate
 
 _KINDS = {"device": "device", "managed": "managed", "unified": "managed", "pinned": "pinned"}
 _FRESH_BYTES = 32 << 20  # malloc gets blocks this large from the system, with no pages behind them yet
+
+_validate_range = with_gil(validate_range)
 
 
 def _item_type(operation: str, dtype: npt.DTypeLike | ForeignType) -> ItemType:
@@ -46,11 +49,11 @@ def _numpy_type(operation: str, dtype: ItemType) -> np.dtype[Any]:
     return dtype
 
 
-def _new(operation: str, target: Target, layout: Layout, dtype: ItemType, kind: str = "device") -> Any:
+def _new(operation: str, target: Target, geometry: Geometry, dtype: ItemType, kind: str = "device") -> Any:
     try:
         if target.number == HOST:
-            return np.ndarray(layout[0], _numpy_type(operation, dtype), strides=layout[1])
-        operand = allocate_operand(target, layout, dtype, kind)
+            return np.ndarray(geometry[0], _numpy_type(operation, dtype), strides=geometry[1])
+        operand = allocate_operand(target, geometry, dtype, kind)
     except MemoryError as error:
         raise OutOfMemoryError(f"{operation}: {error}") from None
     return as_ndarray(operand, _numpy_type(operation, dtype)) if kind == "pinned" else DeviceArray(operand)
@@ -74,18 +77,18 @@ def empty(
         raise ValueError(f"empty: order is {order!r}; use 'C' or 'F'")
     target = registry.target(device)
     if kind == "pinned":
-        candidates = (each for each in (target, *registry.targets()) if "pinned" in each.plugin.capabilities)
+        candidates = (each for each in (target, *registry.targets()) if each.memory)
         target = next(candidates, registry.host())
     item_type = _item_type("empty", dtype)
     return _new(
-        "empty", target, checked_layout(shape, None, item_type.itemsize, order), item_type, _KINDS[kind]
+        "empty", target, checked_geometry(shape, None, item_type.itemsize, order), item_type, _KINDS[kind]
     )
 
 
 @functools.lru_cache(maxsize=256)
-def _dense_like(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Layout:
+def _dense_like(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Geometry:
     is_fortran = is_dense(shape, strides, itemsize, "F") and not is_dense(shape, strides, itemsize, "C")
-    return checked_layout(shape, None, itemsize, "F" if is_fortran else "C")
+    return checked_geometry(shape, None, itemsize, "F" if is_fortran else "C")
 
 
 def _duplicate(operation: str, array: Described, target: Target) -> Any:
@@ -93,7 +96,8 @@ def _duplicate(operation: str, array: Described, target: Target) -> Any:
     duplicate = _new(operation, target, _dense_like(array.shape, array.strides, array.itemsize), array.dtype)
     is_download = target.number == HOST and device_of(array) != HOST
     if is_download and duplicate.nbytes >= _FRESH_BYTES:
-        # Staging's threads would queue up to fault in the same few huge pages, chunk after chunk.
+        # Touch every page first, on all threads. Left to staging, the threads would wait for each other to
+        # fault in the same few huge pages, chunk after chunk.
         first_bytes = duplicate.reshape(-1, order="A").view(np.uint8)[::PAGE_BYTES]
         copy_bytes(operation, first_bytes, np.zeros((), np.uint8))
     copy_bytes(operation, describe(duplicate), array)
@@ -130,24 +134,22 @@ def from_pointer(
         _item_type("from_pointer", dtype),
         operator.index(ptr),
     )
-    layout = checked_layout(shape, strides, item_type.itemsize)
-    if not 0 <= address < SIZE_LIMIT or (address == 0 and 0 not in layout[0]):
+    geometry = checked_geometry(shape, strides, item_type.itemsize)
+    if not 0 <= address < SIZE_LIMIT or (address == 0 and 0 not in geometry[0]):
         raise ValueError(f"from_pointer: {address:#x} is not a valid address")
-    operand = Operand(address, *layout, item_type.itemsize, target.number, 0, True, item_type, owner)
+    operand = Operand(address, *geometry, item_type.itemsize, target.number, 0, True, item_type, owner)
     _require_ownership(operand)
     if target.number != HOST:
         return DeviceArray(operand)
     numpy_type = _numpy_type("from_pointer", item_type)
-    return as_ndarray(operand, numpy_type) if address else np.empty(layout[0], numpy_type)
+    return as_ndarray(operand, numpy_type) if address else np.empty(geometry[0], numpy_type)
 
 
 def _require_ownership(operand: Operand) -> None:
-    """Check a copy of its whole span onto itself, since the view may overlap itself."""
-    _, start, stop = locate(operand)
-    if start == stop or operand.itemsize == 0:
-        return
-    span = operand._replace(address=start, shape=(), strides=(), itemsize=stop - start)
-    transfer = checked_transfer("from_pointer", span, span)
-    transfer.dst.is_raw = True
-    if not check(transfer):
+    _, start, stop = addresses_of(operand)
+    if (
+        start < stop
+        and operand.itemsize
+        and not _validate_range(operand.device, start, stop - start, True, b"the array")
+    ):
         raise last_exception("from_pointer")

@@ -8,21 +8,30 @@ import numpy as np
 import numpy.typing as npt
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..core import registry
-from ..core.allocation import Allocation
-from ..core.contract import DLPACK_CPU, DLPACK_CUDA
-from ..core.registry import Target
-from ..core.transfer import HOST, MAX_RANK
-from . import dlpack
+from ..device import registry
+from ..device.allocation import Allocation
+from ..device.contract import DLPACK_CPU, DLPACK_CUDA
+from ..device.registry import Target
+from ..interop import dlpack
+from ..interop.dtypes import PLAIN_VALUES, ItemType, refuse_objects
+from ..interop.operand import (
+    Geometry,
+    Operand,
+    OwnArray,
+    array_interface,
+    as_ndarray,
+    checked_geometry,
+    is_dense,
+)
+from ..transfer.blocks import HOST
+from ..transfer.layouts import MAX_RANK
 from .copying import copy, copy_bytes, fill
-from .dtypes import PLAIN_VALUES, ItemType, refuse_objects
-from .operand import Layout, Operand, OwnArray, array_interface, as_ndarray, checked_layout, is_dense
 
 
-def allocate_operand(target: Target, layout: Layout, dtype: ItemType, kind: str = "device") -> Operand:
-    memory = Allocation(target, math.prod(layout[0]) * dtype.itemsize, kind)
+def allocate_operand(target: Target, geometry: Geometry, dtype: ItemType, kind: str = "device") -> Operand:
+    memory = Allocation(target, math.prod(geometry[0]) * dtype.itemsize, kind)
     device = HOST if kind == "pinned" else target.number
-    return Operand(memory.address, *layout, dtype.itemsize, device, 0, True, dtype, memory)
+    return Operand(memory.address, *geometry, dtype.itemsize, device, 0, True, dtype, memory)
 
 
 def _select(whole: Operand, key: Any) -> Operand:
@@ -193,7 +202,7 @@ class DeviceArray(OwnArray):
         is_copy = bool(copy) or wanted != device
         if is_copy:
             target = registry.target(self.device if wanted == device else HOST)
-            operand = allocate_operand(target, checked_layout(self.shape, None, self.itemsize), self.dtype)
+            operand = allocate_operand(target, checked_geometry(self.shape, None, self.itemsize), self.dtype)
             copy_bytes("__dlpack__", operand, self._operand)
         return dlpack.export(operand, wanted, max_version, is_copy)
 

@@ -1,120 +1,77 @@
 """Many copies, checked once and then run together."""
 
-import ctypes
+import bisect
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from ..core.checks import check
-from ..core.dispatch import execute_all, wait_for_stream
 from ..core.errors import last_exception
-from ..core.overlap import may_disagree, may_overlap
-from ..core.tasks import Task, add_stream, add_transfer
-from ..core.transfer import Span, Transfer, find_span
-from ..native import Struct, at, compiled, helper, local, words
-from .operand import Operand
-from .pairs import byte_pairs, checked_transfer
-from .readers import describe, read_cupy, read_own, read_tensor, reader_for
-from .views import is_empty
+from ..device.contract import DECLINED, FAILED, ExecutionPolicy
+from ..dispatch.submission import BLOCKING, follow_stream
+from ..entry.batches import Conflict, add_pair, execute_prepared, prepare
+from ..interop.operand import Operand, byte_pairs
+from ..interop.readers import describe, read_cupy, read_own, read_tensor, reader_for
+from ..interop.views import read_view
+from ..native import Object, builtin, local, preload, with_gil, without_gil
+from ..transfer.batches import Batch, clear
+from ..transfer.views import View
 
 
-class _Conflict(Struct):
-    writer: int
-    other: int
-    other_reads: bool
+@builtin
+def _add_pair(batch: Batch, dst: Object, src: Object) -> bool:
+    dst_view, src_view = local(View), local(View)
+    read_view(dst_view, dst)
+    read_view(src_view, src)
+    return add_pair(batch, dst_view, src_view)
 
 
-@compiled
-def _list_spans(spans: Span, transfers: Transfer, count: int) -> None:
-    """Span 2n is the destination of Transfer n, and span 2n + 1 its source."""
-    for number in range(count):
-        find_span(spans[2 * number], transfers[number], transfers[number].dst)
-        find_span(spans[2 * number + 1], transfers[number], transfers[number].src)
+_clear = with_gil(clear)
+_prepare = without_gil(prepare)
+_follow_stream = without_gil(follow_stream)
+_execute = without_gil(execute_prepared)
 
 
-@helper
-def _is_conflict(conflict: _Conflict, transfers: Transfer, one: int, other: int) -> bool:
-    if one % 2:
-        one, other = other, one
-    conflict.writer, conflict.other, conflict.other_reads = one // 2, other // 2, other % 2 == 1
-    if one % 2 or conflict.writer == conflict.other:
-        return False
-    writer, second = transfers[conflict.writer], transfers[conflict.other]
-    if conflict.other_reads:
-        return may_overlap(writer, writer.dst, second, second.src)
-    return may_disagree(writer, second)
-
-
-@compiled
-def _find_conflict(conflict: _Conflict, transfers: Transfer, spans: Span, order: int, count: int) -> bool:
-    by_address = words(order)
-    for position in range(count):
-        one = by_address[position]
-        for later in range(position + 1, count):
-            if spans[by_address[later]].first > spans[one].last:
-                break
-            if _is_conflict(conflict, transfers, one, by_address[later]):
-                return True
-    return False
-
-
-@compiled
-def _follow(task: int, device: int, stream: int) -> bool:
-    return add_stream(at(Task, task), device, stream) if task else wait_for_stream(device, stream)
-
-
-@compiled
-def _run(task: int, address: int, batched: int, count: int) -> bool:
-    transfers = at(Transfer, address)
-    # Memory that was given as an address can have been freed or unpinned since the last run.
-    for number in range(count):
-        if not (add_transfer(at(Task, task), transfers[number]) if task else check(transfers[number])):
-            return False
-    return task != 0 or execute_all(transfers, batched, count)
+class _OwnedBatch(Batch):
+    def __del__(self, clear: Callable[[Batch], None] = _clear) -> None:
+        """At exit `_clear` may be gone from this module, but not from the default argument."""
+        clear(self)
 
 
 class _Prepared:
-    """A plan's Transfers, which hold for as long as its arrays stay where they are."""
+    """A plan's Batch, which holds for as long as the plan's arrays stay where they are."""
 
     def __init__(self, operation: str, pairs: list[tuple[Any, Any]]) -> None:
         self._operation = operation
         self._described = [(describe(dst), describe(src)) for dst, src in pairs]
-        entries = []
-        for pair, (dst, src) in enumerate(self._described):
+        preload(_clear)
+        self._batch = batch = _OwnedBatch()
+        block_ends = []  # for each pair, how many blocks there are up to and including its own
+        for dst, src in self._described:
             for run in byte_pairs(operation, dst, src):
-                transfer = checked_transfer(operation, *run)
-                if not is_empty(transfer):
-                    needs_temporary = may_overlap(transfer, transfer.dst, transfer, transfer.src)
-                    entries.append(
-                        (needs_temporary, transfer.dst.device, transfer.src.device, pair, transfer)
-                    )
-        entries.sort(key=lambda entry: entry[:3])
-        self._storage = ctypes.create_string_buffer(b"".join(bytes(entry[-1]) for entry in entries))
-        self._arguments = (
-            ctypes.addressof(self._storage),
-            sum(not entry[0] for entry in entries),
-            len(entries),
-        )
-        self._refuse_conflicts([entry[3] for entry in entries])
-        self._choose_what_to_watch(pairs)
-
-    def _refuse_conflicts(self, pair_numbers: list[int]) -> None:
-        spans, conflict = np.empty((2 * len(pair_numbers), 2), np.int64), local(_Conflict)
-        transfers, first_span = at(Transfer, self._arguments[0]), at(Span, spans.ctypes.data)
-        _list_spans(first_span, transfers, len(pair_numbers))
-        order = spans[:, 0].argsort()
-        if _find_conflict(conflict, transfers, first_span, order.ctypes.data, len(order)):
-            writer, other = pair_numbers[conflict.writer], pair_numbers[conflict.other]
+                if not _add_pair(batch, *run):
+                    raise last_exception(operation)
+            block_ends.append(batch.count)
+        conflict = Conflict()
+        outcome = _prepare(batch, conflict)
+        if outcome == FAILED:
+            raise last_exception(operation)
+        if outcome == DECLINED:
+            writer, other = (bisect.bisect(block_ends, block) for block in (conflict.writer, conflict.other))
             role = "source" if conflict.other_reads else "destination, with other source bytes,"
             raise ValueError(
-                f"{self._operation}: the destination of pair {writer} overlaps the {role} of pair {other}; "
+                f"{operation}: the destination of pair {writer} overlaps the {role} of pair {other}; "
                 "they run in no fixed order, so put them in separate plans"
             )
+        self._choose_what_to_watch(pairs)
 
     def _choose_what_to_watch(self, pairs: list[tuple[Any, Any]]) -> None:
-        """Reading every array again would cost more than copying it."""
+        """Pick the few arrays that each run must look at again.
+
+        Other libraries' arrays can move to new storage, and their current stream can change. But reading
+        every array again would cost more than copying it.
+        """
         self._tensors: list[Any] = []
         self._addresses: list[int] = []
         # NumPy refuses to resize an array that has a weak reference, even with `refcheck=False`.
@@ -134,19 +91,20 @@ class _Prepared:
                 watched[key] = array, operand
         self._watched = list(watched.values())
 
-    def run(self, task: int) -> bool:
-        """Copy, unless an array has moved."""
+    def run(self, policy: ExecutionPolicy) -> bool:
+        """False means that nothing was copied, because an array has moved or been pinned."""
         if self._tensors and [tensor.data_ptr() for tensor in self._tensors] != self._addresses:
             return False
         for array, before in self._watched:
             now = describe(array)
             if not isinstance(now, Operand) or now[:3] != before[:3]:
                 return False
-            if now.stream and not _follow(task, now.device, now.stream):
+            if now.stream and not _follow_stream(policy, now.device, now.stream):
                 raise last_exception(self._operation)
-        if not _run(task, *self._arguments):
+        outcome = _execute(self._batch, policy)
+        if outcome == FAILED:
             raise last_exception(self._operation)
-        return True
+        return outcome != DECLINED
 
 
 class Plan:
@@ -166,15 +124,15 @@ class Plan:
 
     def __call__(self) -> None:
         """Returns when every destination is complete."""
-        run_plan(self, 0)
+        run_plan(self, BLOCKING)
 
 
-def run_plan(plan: Plan, task: int) -> object:
-    """Copy now, or by the Task at a nonzero address. Returns what has to stay alive for that."""
+def run_plan(plan: Plan, policy: ExecutionPolicy) -> object:
+    """Returns what has to stay alive until the copy is over."""
     prepared = plan._prepared
-    if not prepared.run(task):
+    if not prepared.run(policy):
         prepared = plan._prepared = _Prepared(plan._operation, plan._pairs)
-        if not prepared.run(task):
+        if not prepared.run(policy):
             raise ValueError(f"{plan._operation}: an array has new storage each time it is read; use `copy`")
     return prepared
 

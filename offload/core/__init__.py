@@ -1,1 +1,1 @@
-"""The dispatcher: one `Transfer` in, checked, normalised and handed to a plugin."""
+"""What every layer shares: the errors, and the settings from the environment."""

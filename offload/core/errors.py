@@ -26,7 +26,10 @@ class OutOfMemoryError(OffloadError, MemoryError):
 
 
 class FatalDeviceError(OffloadError):
-    """OpenMP would end the program here, so even the routines that return an errno raise it."""
+    """OpenMP would end the program here, so even the routines that return an errno raise it.
+
+    Users' cached `@njit` functions import it by this module's name when they raise it, so it must not move.
+    """
 
 
 _EXCEPTIONS: dict[int, type[BaseException]] = {
@@ -75,7 +78,7 @@ def fail(code: int, template: Text, a: Text = 0, b: Text = 0, c: Text = 0, d: Te
 def report_into(message: list[int], operation: Text) -> int:
     """Write the recorded failure into a Message, and return its errno."""
     failure = _this_thread()
-    if failure.code == 0:  # a callback was interrupted
+    if failure.code == 0:  # only Ctrl-C in a callback fails without recording why
         fail(EINTR, "interrupted")
     libc.snprintf(message, _TEXT_BYTES, "%s: %s", operation, failure.reason)
     code, failure.code = failure.code, 0
@@ -89,6 +92,7 @@ def report(operation: Text) -> int:
 
 
 def report_as(operation: str) -> int:
+    """`report`, for callers in Python."""
     name = ctypes.create_string_buffer(operation.encode())
     return report(ctypes.addressof(name))
 

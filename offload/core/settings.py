@@ -41,5 +41,5 @@ def thread_count() -> int:
     return integer("OFFLOAD_NUM_THREADS", min(usual, 16), 1, MAX_THREADS)
 
 
-def offload_policy() -> str:
+def target_offload() -> str:
     return choice("OMP_TARGET_OFFLOAD", "default", "mandatory", "disabled")

@@ -9,12 +9,12 @@ import numpy as np
 from ..arrays.copying import copy, fill
 from ..arrays.creation import empty, from_pointer
 from ..arrays.device_array import as_array
-from ..arrays.dtypes import ItemType, require_same_type
-from ..arrays.operand import as_ndarray, as_operand, device_of, is_contiguous
-from ..arrays.readers import describe
-from ..core import registry
-from ..core.locating import device_holding
-from ..core.transfer import HOST
+from ..device import registry
+from ..device.ownership import device_holding
+from ..interop.dtypes import ItemType, require_same_type
+from ..interop.operand import as_ndarray, as_operand, device_of, is_contiguous
+from ..interop.readers import describe
+from ..transfer.blocks import HOST
 from .descriptor import Descriptor
 
 _SCALARS = (int, float, complex, str, bytes, tuple, np.generic)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.dtypes import ItemType
-from ..arrays.operand import Operand
-from ..core.transfer import SIZE_LIMIT
+from ..interop.dtypes import ItemType
+from ..interop.operand import Operand
 from ..native import libc
+from ..transfer.layouts import SIZE_LIMIT
 
 MAX_RANK = 15
 

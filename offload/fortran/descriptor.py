@@ -12,12 +12,13 @@ import numpy.typing as npt
 from ..arrays.copying import copy
 from ..arrays.creation import empty, from_pointer, to_device
 from ..arrays.device_array import DeviceArray, as_array
-from ..arrays.dtypes import ItemType, refuse_objects
-from ..arrays.operand import as_operand, device_of
-from ..arrays.readers import describe, read_cupy, read_own, read_tensor, reader_for
-from ..core import registry, settings
-from ..core.transfer import HOST
+from ..core import settings
+from ..device import registry
+from ..interop.dtypes import ItemType, refuse_objects
+from ..interop.operand import as_operand, device_of
+from ..interop.readers import describe, read_cupy, read_own, read_tensor, reader_for
 from ..native import libc
+from ..transfer.blocks import HOST
 from . import cfi
 
 Subscript = int | tuple[int | None, ...] | None

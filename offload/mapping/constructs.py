@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays.device_array import DeviceArray
-from ..arrays.dtypes import refuse_objects
-from ..arrays.operand import Described, Operand, is_contiguous
-from ..arrays.pairs import checked_transfer
-from ..arrays.readers import describe
-from ..arrays.views import locate
-from ..core import registry
-from ..core.allocation import Allocation
+from ..arrays.explanation import check_copy
 from ..core.errors import last_exception
-from ..core.registry import Target
-from ..core.transfer import HOST
+from ..device import registry
+from ..device.allocation import Allocation
+from ..device.registry import Target
+from ..interop.dtypes import refuse_objects
+from ..interop.operand import Described, Operand, is_contiguous
+from ..interop.readers import describe
+from ..interop.views import addresses_of
+from ..transfer.blocks import HOST
+from .device_copies import device_copy_of, update
 from .table import Mapping, MappingError, Table, table_for
-from .twins import copy_with_twin, twin_of
 
 Items = Iterable[Any]
 _NONE: Items = ()
@@ -62,7 +62,7 @@ def _items(operation: str, arrays: Items, copies: bool = False, deletes: bool = 
                 f"{operation}: an item of shape {array.shape} with strides {array.strides} is not "
                 "contiguous; map the array around it, and give the section to `mapped` or `target_update`"
             )
-        items.append(_Item(array, range(*locate(array)[1:]), copies, deletes))
+        items.append(_Item(array, range(*addresses_of(array)[1:]), copies, deletes))
     return items
 
 
@@ -106,7 +106,7 @@ def _enter(operation: str, target: Target, items: list[_Item], always: bool, pre
                 mapping.shift = storage.address - mapping.start
         for item, mapping in placed:
             if item.copies and (always or mapping.count == 0):
-                copy_with_twin(operation, item.array, mapping.shift, target.number, True)
+                update(operation, item.array, mapping.shift, target.number, True)
         for mapping in claimed:  # once, however many items lie in it
             mapping.count = None if mapping.count is None else mapping.count + 1
     finally:
@@ -130,12 +130,13 @@ def _exit(operation: str, target: Target, items: list[_Item], always: bool, pres
                 elif present and item.span:
                     raise _absence(operation, target, item.span.start, item.span.stop)
         returning = [(item, each) for item, each in placed if item.copies and (always or counts[each] == 0)]
-        # Freeing would wait for kernels on every stream anyway, but then their results would be lost.
+        # Freeing the device's copy waits for the kernels on every stream. Waiting for them before the last
+        # copy back costs no more, and their results are then not lost.
         is_last = any(counts[mapping] == 0 for _, mapping in returning)
-        if is_last and target.has_streams and not target.plugin.drain(target.ordinal):
+        if is_last and target.memory and not target.memory.synchronise(target.ordinal):
             raise last_exception(operation)
         for item, mapping in returning:
-            copy_with_twin(operation, item.array, mapping.shift, target.number, False)
+            update(operation, item.array, mapping.shift, target.number, False)
         for mapping, count in counts.items():
             mapping.count = count
     finally:
@@ -223,7 +224,7 @@ def target_data(
 
 
 def _look_up(operation: str, table: Table, array: Described, must_exist: bool) -> Mapping | None:
-    _, start, stop = locate(array)
+    _, start, stop = addresses_of(array)
     with table.lock:
         mapping = table.holding(operation, start, stop)
     if mapping is None and must_exist and start < stop and table.target.number != HOST:
@@ -237,8 +238,8 @@ def mapped(view: Any, device: int | None = None) -> Any:
     if target.number == HOST:
         return view
     if mapping := _look_up("mapped", table_for(target), array, True):
-        return DeviceArray(twin_of(array, mapping.shift, target.number, mapping.storage))
-    return DeviceArray(twin_of(array, 0, target.number)._replace(address=0))  # it is empty
+        return DeviceArray(device_copy_of(array, mapping.shift, target.number, mapping.storage))
+    return DeviceArray(device_copy_of(array, 0, target.number)._replace(address=0))  # it is empty
 
 
 def target_update(
@@ -250,7 +251,7 @@ def target_update(
     # One NumPy view is the usual case, and needs no checks ahead of the copy's own.
     view: Any = views[0] if type(views) is list and len(views) == 1 else None
     if type(view) is np.ndarray and (mapping := _look_up(operation, table, view, present)):
-        copy_with_twin(operation, view, mapping.shift, target.number, views is to)
+        update(operation, view, mapping.shift, target.number, views is to)
         return
     updates = []
     for views, is_upload in ((to, True), (from_, False)):
@@ -261,6 +262,6 @@ def target_update(
             if mapping := _look_up(operation, table, array, present):
                 updates.append((array, mapping, is_upload))
     for array, mapping, _ in updates[1:]:  # so that one that overlaps itself is refused before any is written
-        checked_transfer(operation, twin_of(array, mapping.shift, target.number), array)
+        check_copy(operation, device_copy_of(array, mapping.shift, target.number), array)
     for array, mapping, is_upload in updates:
-        copy_with_twin(operation, array, mapping.shift, target.number, is_upload)
+        update(operation, array, mapping.shift, target.number, is_upload)

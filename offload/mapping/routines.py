@@ -7,12 +7,12 @@ from errno import EINVAL
 from typing import Any, ParamSpec
 
 from ..arrays.creation import from_pointer
-from ..arrays.operand import device_of, is_contiguous
-from ..arrays.readers import as_pointer
-from ..arrays.views import locate
-from ..core import registry
 from ..core.errors import recording_failure, report_as
-from ..core.transfer import HOST
+from ..device import registry
+from ..interop.operand import device_of, is_contiguous
+from ..interop.readers import as_pointer
+from ..interop.views import addresses_of
+from ..transfer.blocks import HOST
 from .table import Mapping, table_for
 
 P = ParamSpec("P")
@@ -42,14 +42,14 @@ def _address(pointer: Any, name: str, device: int, nbytes: int = 0) -> int:
     given = as_pointer(pointer)
     if isinstance(given, int):
         return given
-    home, (address, start, stop) = device_of(given), locate(given)
+    home, (address, start, stop) = device_of(given), addresses_of(given)
     if home != device:
         raise ValueError(f"{name} is an array on device {home}, not on device {device}")
     if nbytes and not is_contiguous(given):
         raise ValueError(f"{name} is not contiguous")
     if nbytes > stop - start:
         raise ValueError(f"{name} has only {stop - start} bytes, not {nbytes}")
-    return address
+    return int(address)
 
 
 def _mapped_address(ptr: Any, device_num: int) -> int:

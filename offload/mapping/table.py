@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..core.errors import OffloadError
-from ..core.registry import Target
+from ..device.registry import Target
 
 
 class MappingError(OffloadError, ValueError):

@@ -4,9 +4,11 @@ In compiled code every value is one 64-bit word: an integer, or the address of a
 array field or of a string literal. Nothing is reference counted, and nothing raises.
 """
 
+from .builtins import builtin, preload, with_gil, without_gil
 from .callbacks import callback, users_callback
-from .functions import FunctionTable, address_of, builtin, compiled, external, helper, inline
-from .memory import (
+from .foreign import FunctionTable
+from .functions import address_of, compiled, helper, inline
+from .instructions import (
     atomic_add,
     atomic_exchange,
     atomic_load,
@@ -18,16 +20,33 @@ from .memory import (
     prefetch,
     prefetch_to_write,
     product_overflows,
-    spin_hint,
     stream_line,
     transpose_square,
 )
-from .structs import Atomic, Int32, Struct, Text, Word, at, local, size_of, static, words
+from .signatures import Object
+from .structs import (
+    Atomic,
+    HalfWord,
+    Int32,
+    Pointer,
+    Struct,
+    Text,
+    Word,
+    at,
+    copy_struct,
+    local,
+    size_of,
+    static,
+    words,
+)
 
 __all__ = [
     "Atomic",
     "FunctionTable",
+    "HalfWord",
     "Int32",
+    "Object",
+    "Pointer",
     "Struct",
     "Text",
     "Word",
@@ -41,7 +60,7 @@ __all__ = [
     "call",
     "callback",
     "compiled",
-    "external",
+    "copy_struct",
     "fence",
     "helper",
     "inline",
@@ -50,12 +69,14 @@ __all__ = [
     "pick_items",
     "prefetch",
     "prefetch_to_write",
+    "preload",
     "product_overflows",
     "size_of",
-    "spin_hint",
     "static",
     "stream_line",
     "transpose_square",
     "users_callback",
+    "with_gil",
+    "without_gil",
     "words",
 ]

@@ -26,17 +26,9 @@ from .cpython import (
     PyLong_AsLongLong,
     PyObject_CallFunction,
 )
-from .functions import (
-    address_of,
-    arguments_at,
-    compiled,
-    helper,
-    prototype,
-    runs_through,
-    signature_of,
-    symbol_of,
-)
-from .primitives import I64, CallSite, F, pointer, primitive, stack_slot, symbol_address
+from .functions import address_of, compiled, helper, runs_through
+from .primitives import I64, CallSite, F, pointer, primitive, stack_slot, symbol_address, symbol_of
+from .signatures import arguments_at, prototype, signature_of
 from .structs import Reference, Struct, Word, at, size_of, static
 
 

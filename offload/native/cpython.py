@@ -1,15 +1,23 @@
-"""The parts of CPython's and NumPy's C interfaces that `builtin` entries and callbacks use."""
+"""The parts of CPython's and NumPy's C interfaces that adapters and callbacks use.
 
+The structs repeat the leading fields of those in the C headers. The self-check tries them on live objects.
+"""
+
+import ctypes
 from typing import Annotated
 
-from .functions import external, helper
-from .structs import Int32, Struct, at
+import numpy as np
 
-PyBool_FromLong = external("PyBool_FromLong")
+from .assumptions import assumption
+from .foreign import external
+from .functions import helper
+from .signatures import Object
+from .structs import Int32, Struct, Word, at, words
+
 PyBytes_AsString = external("PyBytes_AsString")
+PyErr_BadArgument = external("PyErr_BadArgument")
 PyErr_Clear = external("PyErr_Clear")
 PyErr_Fetch = external("PyErr_Fetch")
-PyErr_NoMemory = external("PyErr_NoMemory")
 PyErr_Occurred = external("PyErr_Occurred")
 PyErr_Restore = external("PyErr_Restore")
 PyErr_SetInterrupt = external("PyErr_SetInterrupt")
@@ -47,6 +55,13 @@ class PyObject(Struct):
     type: int
 
 
+class CDataObject(Struct):
+    """Any instance of a ctypes type, and so of a `Struct`."""
+
+    head: PyObject
+    buffer: int
+
+
 class PyArrayObject(Struct):
     head: PyObject
     data: int
@@ -68,21 +83,63 @@ class PyArrayDescr(Struct):
 
 
 @helper
-def is_instance(address: int, kind: int) -> bool:
-    return PyType_IsSubtype(at(PyObject, address).type, kind) != 0
+def is_instance(instance: Object, kind: Object) -> bool:
+    return PyType_IsSubtype(at(PyObject, instance).type, kind) != 0
 
 
 @helper
-def is_int(address: int) -> bool:
-    return PyType_GetFlags(at(PyObject, address).type) & _LONG_SUBCLASS != 0
+def is_int(instance: Object) -> bool:
+    return PyType_GetFlags(at(PyObject, instance).type) & _LONG_SUBCLASS != 0
 
 
 @helper
-def is_tuple(address: int) -> bool:
-    return PyType_GetFlags(at(PyObject, address).type) & _TUPLE_SUBCLASS != 0
+def is_tuple(instance: Object) -> bool:
+    return PyType_GetFlags(at(PyObject, instance).type) & _TUPLE_SUBCLASS != 0
 
 
 @helper
-def tuple_int(address: int, index: int) -> int:
+def tuple_int(items: Object, index: int) -> int:
     """An item of a tuple, which must be an integer that fits in a word."""
-    return PyLong_AsLongLong(PyTuple_GetItem(address, index))
+    return PyLong_AsLongLong(PyTuple_GetItem(items, index))
+
+
+@helper
+def release_gil(is_wanted: bool) -> int:
+    """Returns what `restore_gil` needs."""
+    return PyEval_SaveThread() if is_wanted else 0
+
+
+@helper
+def restore_gil(thread: int) -> None:
+    if thread:
+        PyEval_RestoreThread(thread)
+
+
+@assumption("CPython's objects and type flags are laid out as in its headers")
+def _objects_match() -> bool:
+    word = Word()
+    return (
+        at(PyObject, id(word)).type == id(Word)
+        and at(CDataObject, id(word)).buffer == ctypes.addressof(word)
+        and [(is_int(id(each)), is_tuple(id(each))) for each in (1, (), "")] == [(1, 0), (0, 1), (0, 0)]
+    )
+
+
+@assumption("NumPy's arrays are laid out as in its headers")
+def _arrays_match() -> bool:
+    array = np.zeros((4, 6), "i2")[1:, ::2]
+    read_only, fields = np.broadcast_to(array, array.shape), at(PyArrayObject, id(array))
+    # The pointers are followed last, since they would be wild if the fields had moved.
+    return (
+        (fields.data, fields.nd, fields.base) == (array.ctypes.data, 2, id(array.base))
+        and fields.descr == id(array.dtype)
+        and fields.flags & ~at(PyArrayObject, id(read_only)).flags == NPY_ARRAY_WRITEABLE
+        and (words(fields.dimensions)[:2], words(fields.strides)[:2]) == ([3, 3], [12, 4])
+    )
+
+
+@assumption("NumPy's dtypes are laid out and numbered as in its headers")
+def _dtypes_match() -> bool:
+    dtypes = np.dtype(object), np.dtype("V300"), np.dtype("f2")
+    found = [(at(PyArrayDescr, id(each)).type_num, at(PyArrayDescr, id(each)).elsize) for each in dtypes]
+    return found == [(NPY_OBJECT, 8), (NPY_VOID, 300), (NPY_NTYPES_LEGACY - 1, 2)]

@@ -4,9 +4,10 @@
 `helper`        compiled into each caller; also runs as the plain Python that it is
 `inline`        a helper that is always inlined, so that constant arguments specialise it
 `compiled`      compiled once, cached on disk, and called by symbol from Python or compiled code
+`builtin`       compiled likewise, but only for callers in Python; see `builtins`
 `callback`      stays Python, and takes the GIL; see `callbacks`
-`external`      a C function of this process
-`FunctionTable` C functions whose addresses are supplied at run time
+`external`      a C function of this process; see `foreign`
+`FunctionTable` C functions whose addresses are supplied at run time; see `foreign`
 =============== ==============================================================================
 
 Signatures come from the annotations. No address is baked into machine code, so all of it caches.
@@ -23,17 +24,23 @@ from typing import Any
 
 import numba
 from llvmlite import binding
-from numba.core import compiler, types
-from numba.core.ccallback import CFunc
-from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
+from numba import types
 
+from .assumptions import assumption, verify_assumptions
 from .cache import cache_for
-from .primitives import I32, I64, CallSite, F, compiled_only, pointer, primitive, symbol_address
-from .structs import Reference, Struct
+from .numba_internals import (
+    CFunc,
+    Flags,
+    JITCodeLibrary,
+    NullCache,
+    compile_internal,
+    cpu_target,
+    global_compiler_lock,
+    relies_on,
+)
+from .primitives import CallSite, F, primitive, symbol_address, symbol_of
+from .signatures import arguments_at, c_function, signature_of
 
-_PROCESS = ctypes.CDLL(None)
 _helpers: set[Callable[..., Any]] = set()
 _units: dict[Callable[..., Any], "_Unit"] = {}
 # Our own threads load code too, and a child forked meanwhile would never get the lock.
@@ -42,48 +49,6 @@ os.register_at_fork(
     after_in_parent=global_compiler_lock.release,
     after_in_child=global_compiler_lock.release,
 )
-
-
-def prototype(arity: int, result: Any) -> Any:
-    return ctypes.CFUNCTYPE(result, *[ctypes.c_int64] * arity)
-
-
-@functools.cache
-def _c_function(address: int, arity: int, result: Any = ctypes.c_int64) -> Any:
-    return prototype(arity, result)(address)
-
-
-def _numba_type(annotation: Any) -> Any:
-    if annotation is None:
-        return types.void
-    if typing.get_origin(annotation) is typing.Annotated:
-        return types.int64
-    if typing.get_origin(annotation) is list:
-        return Reference(ctypes.c_int64)
-    return Reference(annotation) if issubclass(annotation, Struct) else types.int64
-
-
-def signature_of(function: Callable[..., Any]) -> Any:
-    *parameters, result = map(_numba_type, inspect.get_annotations(function).values())
-    return result(*parameters)
-
-
-def symbol_of(function: Callable[..., Any]) -> str:
-    return f"{function.__module__}.{function.__qualname__}"
-
-
-def arguments_at(site: CallSite, function: Callable[..., Any]) -> list[Any]:
-    """The call's words, then the defaults that it leaves out."""
-    wanted_types = signature_of(function).args
-    parameters = list(inspect.signature(function).parameters.values())
-    defaults = [parameter.default for parameter in parameters[len(site.types) :]]
-    if len(site.types) > len(parameters) or inspect.Parameter.empty in defaults:
-        raise TypeError(f"{function.__name__} takes {len(parameters)} arguments")
-    # Everything is a word to LLVM, so a struct of the wrong class would otherwise pass unnoticed.
-    for given, wanted in zip(site.types, wanted_types, strict=False):
-        if (isinstance(given, Reference) or isinstance(wanted, Reference)) and given != wanted:
-            raise TypeError(f"{function.__name__} wants {wanted}, not {given}")
-    return site.words() + [I64(int(default)) for default in defaults]
 
 
 class _SourceLibrary(JITCodeLibrary):  # type: ignore[misc]
@@ -96,18 +61,23 @@ class _SourceLibrary(JITCodeLibrary):  # type: ignore[misc]
         self._finalized = True
 
 
+relies_on(JITCodeLibrary, "_optimize_final_module", "_finalize_final_module", "_finalized")
+relies_on(Flags, "no_compile", "no_cpython_wrapper", "no_cfunc_wrapper", "no_rewrites")
+relies_on(Flags, "error_model", "forceinline")
+
+
 def _link_into_callers(function: F, *, always_inline: bool) -> F:
     signature = signature_of(function)
 
     @functools.cache
     def compile_body() -> Any:
-        flags = compiler.Flags()
+        flags = Flags()
         flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
         flags.error_model = "numpy"  # no test for division by zero
         flags.forceinline = always_inline
         contexts = cpu_target.typing_context, cpu_target.target_context
         library = _SourceLibrary(cpu_target.target_context.codegen(), function.__name__)
-        return compiler.compile_internal(
+        return compile_internal(
             *contexts, library, function, signature.args, signature.return_type, flags, {}
         )
 
@@ -142,6 +112,19 @@ def _reachable_units(function: Callable[..., Any], seen: set[Any]) -> list["_Uni
     return found
 
 
+def _uncompiled(function: Callable[..., Any]) -> Any:
+    signature = signature_of(function)
+    options = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
+    return CFunc(function, (signature.args, signature.return_type), {}, options)
+
+
+@assumption("numba's CFunc keeps its disk cache in `_cache`")
+def _cache_can_be_replaced() -> bool:
+    def sample() -> None: ...
+
+    return isinstance(getattr(_uncompiled(sample), "_cache", None), NullCache)
+
+
 class _Unit:
     """The machine code of one `compiled` function, built or read from the cache at first use."""
 
@@ -158,11 +141,10 @@ class _Unit:
     def _load(self) -> Any:
         if numba.config.DISABLE_JIT:
             raise RuntimeError("offload's copies are compiled code: unset NUMBA_DISABLE_JIT")
+        verify_assumptions()
         for callee in _reachable_units(self.function, set()):
             callee.address()  # its symbol must exist before this function is linked
-        signature = signature_of(self.function)
-        options = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
-        code = CFunc(self.function, (signature.args, signature.return_type), {}, options)
+        code = _uncompiled(self.function)
         code._cache = cache_for(self.function)
         code.compile()
         binding.add_symbol(symbol_of(self.function), code.address)
@@ -177,12 +159,12 @@ def compiled(function: F) -> F:
     unit = _Unit(function)
 
     @functools.cache
-    def c_function() -> Any:
-        return _c_function(unit.address(), function.__code__.co_argcount)
+    def machine_code() -> Any:
+        return c_function(unit.address(), function.__code__.co_argcount)
 
     @functools.wraps(function)
     def from_python(*arguments: Any) -> Any:
-        return c_function()(*arguments)
+        return machine_code()(*arguments)
 
     def emit(site: CallSite) -> Any:
         return site.call(symbol_address(site.builder, symbol_of(function)), arguments_at(site, function))
@@ -203,71 +185,6 @@ def address_of(target: Any) -> int:
     return _units[target].address() if callable(target) else ctypes.addressof(target)
 
 
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("code", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
-@functools.cache
-def builtin(entry: Callable[[int, list[int], int], int]) -> Callable[..., Any]:
-    """Expose `entry(self, arguments, count)`, a compiled function, as a built-in function of CPython.
-
-    It gets the argument objects' addresses with the GIL held, and returns a new reference. A call
-    through ctypes or numba's dispatcher would cost as much as a whole small copy.
-    """
-    fastcall = 0x80
-    method = _MethodDef(entry.__name__.encode(), address_of(entry), fastcall, None)
-    new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    # As the function's `self`, the definition lives as long as the function does.
-    function = new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(method), method, None)
-    return typing.cast(Callable[..., Any], function)
-
-
 def runs_through(function: Callable[..., Any], compiled_function: Callable[..., Any]) -> None:
     """Have the callers of `function` load the compiled function that its calls turn into."""
     _units[function] = _units[compiled_function]
-
-
-def external(symbol: str, *, returns_int: bool = False, fixed: int | None = None) -> Callable[..., int]:
-    """`returns_int` marks a result of C's 32-bit `int`. `fixed` counts a variadic one's named parameters."""
-
-    def from_python(*arguments: Any) -> int:
-        result = ctypes.c_int32 if returns_int else ctypes.c_int64
-        return int(_c_function(address, len(arguments), result)(*arguments))
-
-    def emit(site: CallSite) -> Any:
-        return site.call(
-            symbol_address(site.builder, alias), site.words(), I32 if returns_int else I64, fixed
-        )
-
-    # Under its own name it could clash with numba's or LLVM's declaration, whose prototype differs.
-    alias = f"offload.{symbol}"
-    address = ctypes.cast(_PROCESS[symbol], ctypes.c_void_p).value
-    binding.add_symbol(alias, address)
-    return primitive(emit)(from_python if fixed is None else compiled_only(symbol))
-
-
-class FunctionTable:
-    """C functions that return `int`. Every call reads `addresses` anew, so an entry can be replaced."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self.addresses: dict[str, ctypes.c_void_p] = {}
-
-    def entry(self, symbol: str) -> Callable[..., int]:
-        slot = self.addresses[symbol] = ctypes.c_void_p()
-        binding.add_symbol(f"{self._name}.{symbol}", ctypes.addressof(slot))
-
-        def from_python(*arguments: Any) -> int:
-            return int(_c_function(slot.value, len(arguments), ctypes.c_int32)(*arguments))
-
-        def emit(site: CallSite) -> Any:
-            slot_address = symbol_address(site.builder, f"{self._name}.{symbol}")
-            return site.call(site.builder.load(pointer(site.builder, slot_address)), site.words(), I32)
-
-        from_python.__name__ = symbol
-        return primitive(emit)(from_python)

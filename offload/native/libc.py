@@ -1,10 +1,13 @@
 """The parts of the C library that we call."""
 
+import ctypes
 from errno import EFAULT
 from typing import Annotated
 
-from .functions import external, helper
-from .structs import Int32, Struct, at, local
+from .assumptions import assumption
+from .foreign import external
+from .functions import helper
+from .structs import Int32, Struct, at, local, size_of
 
 calloc = external("calloc")
 clock_gettime = external("clock_gettime", returns_int=True)
@@ -18,10 +21,12 @@ pthread_create = external("pthread_create", returns_int=True)
 pthread_getspecific = external("pthread_getspecific")
 pthread_join = external("pthread_join", returns_int=True)
 pthread_key_create = external("pthread_key_create", returns_int=True)
+pthread_mutex_init = external("pthread_mutex_init", returns_int=True)
 pthread_mutex_lock = external("pthread_mutex_lock", returns_int=True)
 pthread_mutex_unlock = external("pthread_mutex_unlock", returns_int=True)
 pthread_self = external("pthread_self")
 pthread_setspecific = external("pthread_setspecific", returns_int=True)
+qsort = external("qsort")
 realloc = external("realloc")
 sched_yield = external("sched_yield", returns_int=True)
 sem_init = external("sem_init", returns_int=True)
@@ -45,6 +50,20 @@ class Mutex(Struct):
 
 class Semaphore(Struct):
     opaque: Annotated[list[int], 4]
+
+
+@assumption("a pthread mutex starts as at most 64 zero bytes, and a semaphore fits in 32")
+def _locks_fit() -> bool:
+    filler = b"\xff" * 256
+    mutex, semaphore = ctypes.create_string_buffer(filler, 256), ctypes.create_string_buffer(filler, 256)
+    pthread_mutex_init(ctypes.addressof(mutex), 0)
+    sem_init(ctypes.addressof(semaphore), 0, 0)
+    mutex_bytes, semaphore_bytes = mutex.raw.rstrip(b"\xff"), semaphore.raw.rstrip(b"\xff")
+    return (
+        not any(mutex_bytes)
+        and len(mutex_bytes) <= size_of(Mutex)
+        and len(semaphore_bytes) <= size_of(Semaphore)
+    )
 
 
 class Timespec(Struct):

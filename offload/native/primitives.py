@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.core.imputils import lower_builtin
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba import types
+
+from .numba_internals import AbstractTemplate, cgutils, infer_global, lower_builtin, signature
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -87,6 +87,11 @@ def primitive(emit: Callable[[CallSite], Any], returns: Any = types.int64) -> Ca
         return function
 
     return register
+
+
+def symbol_of(definition: Any) -> str:
+    """The process-wide name under which machine code finds a function, or a struct's static instance."""
+    return f"{definition.__module__}.{definition.__qualname__}"
 
 
 def compiled_only(name: str) -> Callable[..., Any]:

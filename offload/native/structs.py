@@ -1,42 +1,81 @@
 """C structs with the same named fields in Python and in compiled code.
 
-    class Side(Struct):
-        origin: int                         # 64 bits
-        stride: Annotated[list[int], 66]    # an array, in place
+    class Example(Struct):
+        count: int                          # 64 bits
+        flags: Int32
+        strides: Annotated[list[int], 66]   # an array, in place
+        span: Span                          # another struct, in place
+        layout: Pointer[Layout]             # the address of one
 
 Python sees a ctypes structure. Compiled code sees its address, and checks no bounds.
 """
 
 import ctypes
+import functools
 import inspect
 import operator
 import typing
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 from llvmlite import binding, ir
-from numba.core import types
-from numba.core.datamodel import models, register_default
-from numba.core.imputils import lower_builtin, lower_constant, lower_getattr_generic, lower_setattr_generic
-from numba.core.typing.templates import (
+from numba import types
+from numba.extending import models, register_model, typeof_impl
+
+from .numba_internals import (
     AbstractTemplate,
     AttributeTemplate,
+    cgutils,
     infer_getattr,
     infer_global,
+    lower_builtin,
+    lower_constant,
+    lower_getattr_generic,
+    lower_setattr_generic,
     signature,
 )
-from numba.core.typing.typeof import typeof_impl
+from .primitives import I64, CallSite, pointer, primitive, stack_slot, symbol_address, symbol_of
 
-from .primitives import I64, CallSite, pointer, primitive, stack_slot, symbol_address
+S = TypeVar("S", bound="Struct")
 
 Int32 = Annotated[int, ctypes.c_int32]
 Text = Annotated[Any, ctypes.c_char_p]  # a string literal in compiled code, bytes in Python
 Atomic = Annotated[list[int], 1]  # an array, so that the atomic functions get its address
+Pointer = Annotated[S, "pointer"]  # it reads as the struct that it points to, and owns nothing
+
+
+class _Address(ctypes.c_int64):
+    """The base of the types of `Pointer` fields."""
+
+    target: type["Struct"]
+
+
+@functools.cache
+def _address_type(target: type["Struct"]) -> type[_Address]:
+    return type(f"{target.__name__}Address", (_Address,), {"target": target})
+
+
+class _PointerField:
+    """Makes a `Pointer` field behave in Python as it does in compiled code."""
+
+    def __init__(self, target: type["Struct"], offset: int) -> None:
+        self.target, self.offset = target, offset
+
+    def _word(self, owner: "Struct") -> ctypes.c_int64:
+        return ctypes.c_int64.from_buffer(owner, self.offset)
+
+    def __get__(self, owner: "Struct | None", _: type) -> Any:
+        return self if owner is None else self.target.from_address(self._word(owner).value)
+
+    def __set__(self, owner: "Struct", target: "Struct") -> None:
+        self._word(owner).value = ctypes.addressof(target)
 
 
 def _ctype(annotation: Any) -> Any:
     if typing.get_origin(annotation) is not Annotated:
         return ctypes.c_int64 if annotation in (int, bool) else annotation
     base, detail = typing.get_args(annotation)
+    if detail == "pointer":
+        return _address_type(base)
     return _ctype(typing.get_args(base)[0]) * detail if isinstance(detail, int) else detail
 
 
@@ -53,6 +92,9 @@ class _StructClass(_CtypesClass):
         cls.initial_values = {name: vars(cls)[name] for name in annotations if name in vars(cls)}
         if annotations:
             cls._fields_ = [(name, _ctype(annotation)) for name, annotation in annotations.items()]
+            for name, ctype, *_ in cls._fields_:
+                if issubclass(ctype, _Address):
+                    setattr(cls, name, _PointerField(ctype.target, getattr(cls, name).offset))
 
 
 class Struct(ctypes.Structure, metaclass=_StructClass):
@@ -75,7 +117,10 @@ class Word(Struct):
     value: int
 
 
-S = TypeVar("S", bound=Struct)
+class HalfWord(Struct):
+    """The same, for a result that is C's `int`."""
+
+    value: Int32
 
 
 class Reference(types.Type):  # type: ignore[misc]
@@ -92,8 +137,8 @@ class _ClassLiteral(types.Dummy):  # type: ignore[misc]
         super().__init__(f"class {struct.__module__}.{struct.__qualname__}")
 
 
-register_default(Reference)(lambda manager, kind: models.PrimitiveModel(manager, kind, I64))
-register_default(_ClassLiteral)(models.OpaqueModel)
+register_model(Reference)(lambda manager, kind: models.PrimitiveModel(manager, kind, I64))
+register_model(_ClassLiteral)(models.OpaqueModel)
 typeof_impl.register(_StructClass)(lambda struct, _: _ClassLiteral(struct))
 typeof_impl.register(Struct)(lambda instance, _: Reference(type(instance)))
 lower_constant(Reference)(
@@ -101,21 +146,29 @@ lower_constant(Reference)(
 )
 
 
+def _is_in_place(ctype: Any) -> bool:
+    return issubclass(ctype, Struct | ctypes.Array)
+
+
 def _value_type(ctype: Any) -> Any:
+    if issubclass(ctype, _Address):
+        return Reference(ctype.target)
     if issubclass(ctype, ctypes.Array):
         return Reference(ctype._type_)
     return Reference(ctype) if issubclass(ctype, Struct) else types.int64
 
 
 def _read(builder: Any, ctype: Any, address: Any) -> Any:
-    if isinstance(_value_type(ctype), Reference):
+    if _is_in_place(ctype):
         return address
     return builder.sext(builder.load(pointer(builder, address, ir.IntType(8 * ctypes.sizeof(ctype)))), I64)
 
 
 def _write(site: CallSite, ctype: Any, address: Any) -> None:
-    if isinstance(_value_type(ctype), Reference):
-        raise TypeError("assign structs and arrays field by field")
+    if _is_in_place(ctype):
+        raise TypeError("assign a struct with `copy_struct`, and an array item by item")
+    if issubclass(ctype, _Address) and site.types[-1] != _value_type(ctype):
+        raise TypeError(f"the field holds {_value_type(ctype)}, not {site.types[-1]}")
     stored = ir.IntType(8 * ctypes.sizeof(ctype))
     site.builder.store(site.builder.trunc(site.word(-1), stored), pointer(site.builder, address, stored))
 
@@ -197,6 +250,19 @@ def local(struct: type[S]) -> S:
     return struct()
 
 
+def _emit_copy(site: CallSite) -> None:
+    if site.types[0] != site.types[1]:
+        raise TypeError(f"cannot copy {site.types[1]} into {site.types[0]}")
+    dst, src = (pointer(site.builder, address) for address in site.words())
+    cgutils.raw_memcpy(site.builder, dst, src, I64(ctypes.sizeof(site.types[0].element)), 1)
+
+
+@primitive(_emit_copy, types.void)
+def copy_struct(dst: S, src: S) -> None:
+    """C's `*dst = *src`."""
+    ctypes.memmove(ctypes.addressof(dst), ctypes.addressof(src), ctypes.sizeof(dst))
+
+
 def static(struct: type[S]) -> S:
     """The process's one instance of `struct`, for a module-level name that compiled code uses.
 
@@ -205,6 +271,6 @@ def static(struct: type[S]) -> S:
     """
     instance = struct(**struct.initial_values)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(instance))
-    instance.symbol_name = f"{struct.__module__}.{struct.__qualname__}"
+    instance.symbol_name = symbol_of(struct)
     binding.add_symbol(instance.symbol_name, ctypes.addressof(instance))
     return instance

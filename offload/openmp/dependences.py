@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.readers import NotAnArrayError, describe
-from ..arrays.views import locate
-from ..queues.lanes import Event
+from ..interop.readers import NotAnArrayError, describe
+from ..interop.views import addresses_of
+from ..queues.task_queue import Event
 
 _KINDS = ("in", "out", "inout")
 
@@ -34,7 +34,7 @@ def depobj(kind: str, storage: Any) -> Dependence:
     if isinstance(storage, int | np.integer):
         return Dependence(kind, range(int(storage), int(storage) + 1), storage)
     try:
-        addresses = range(*locate(describe(storage))[1:])
+        addresses = range(*addresses_of(describe(storage))[1:])
     except NotAnArrayError:
         addresses = range(id(storage), id(storage) + 1)
     return Dependence(kind, addresses, storage)

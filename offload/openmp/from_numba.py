@@ -1,22 +1,25 @@
 """Filling in a `Call` from an `@njit` function's arguments.
 
-Only this marshalling is compiled into the caller, and into its disk cache. The rest is reached through
-one slot, which the first call fills.
+Only this marshalling is compiled into the caller, and into its disk cache. The rest is reached through one
+address, which the first call fills in.
+
+Such a cache outlives an upgrade of offload, and LLVM ends the process if a symbol in it is missing. So these
+must keep their modules and names: `_Perform`, `_load_perform` and `services.serve_compiled`.
 """
 
 from errno import EINTR
 from typing import Any
 
 import numpy as np
-from numba import literal_unroll, types
-from numba.core.errors import TypingError
+from numba import TypingError, literal_unroll, types
 from numba.extending import overload
 
 from ..core.errors import FatalDeviceError, recording_failure, report_as
-from ..core.transfer import HOST, MAX_RANK
+from ..entry.openmp import BARE_ADDRESS, CALL_VERSION, Call, perform_blocking
 from ..native import Word, address_of, call, local, static, users_callback
 from ..native.cpython import PyErr_SetInterrupt
-from .calls import BARE_ADDRESS, CALL_VERSION, Call, perform
+from ..transfer.blocks import HOST
+from ..transfer.layouts import MAX_RANK
 from .from_python import must_raise, submit
 from .services import as_address, serve, serve_compiled
 
@@ -24,7 +27,7 @@ _FATAL = "an OpenMP routine cannot go on; offload.last_error() says why"
 
 
 class _Perform(Word):
-    """The address of `perform`, once it is loaded."""
+    """The address of `perform_blocking`, once it is loaded."""
 
 
 _PERFORM = static(_Perform)
@@ -33,7 +36,7 @@ _PERFORM = static(_Perform)
 @users_callback
 def _load_perform() -> bool:
     with recording_failure():
-        _PERFORM.value = address_of(perform)
+        _PERFORM.value = address_of(perform_blocking)
         return True
     report_as("offload")
     return False

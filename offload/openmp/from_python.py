@@ -3,34 +3,35 @@
 from errno import EINTR, ENODEV
 from typing import Any
 
-from ..arrays.readers import as_pointer
-from ..arrays.views import View, read_view
 from ..core.errors import exception_for, recording_failure
-from ..core.transfer import MAX_RANK
-from ..native import builtin, compiled, helper, local
+from ..device.contract import ExecutionPolicy
+from ..dispatch.submission import BLOCKING
+from ..entry.openmp import (
+    BARE_ADDRESS,
+    CALL_VERSION,
+    UNREADABLE,
+    Argument,
+    Call,
+    Integers,
+    perform,
+    report_failure,
+    result_of,
+)
+from ..interop.readers import as_pointer
+from ..interop.views import read_pointer
+from ..native import Object, builtin, compiled, helper, local
 from ..native.cpython import (
     Py_DecRef,
     PyErr_Clear,
     PyErr_Occurred,
-    PyEval_RestoreThread,
-    PyEval_SaveThread,
     PyLong_AsLongLong,
-    PyLong_FromLongLong,
     PySequence_GetItem,
     PySequence_Size,
-    is_int,
+    release_gil,
+    restore_gil,
 )
-from .calls import (
-    BARE_ADDRESS,
-    CALL_VERSION,
-    UNREADABLE,
-    Call,
-    Integers,
-    Pointer,
-    perform_by,
-    report_failure,
-    result_of,
-)
+from ..transfer.layouts import MAX_RANK
+from ..transfer.views import View
 
 
 @helper
@@ -39,7 +40,8 @@ def must_raise(error: int) -> bool:
 
 
 @helper
-def _read_integer(integer: int) -> int:
+def _read_integer(integer: Object) -> int:
+    """OpenMP's routines report a bad argument by their result, so Python's exception is dropped."""
     value = PyLong_AsLongLong(integer) if integer else -1
     if value == -1 and PyErr_Occurred():
         PyErr_Clear()
@@ -48,7 +50,7 @@ def _read_integer(integer: int) -> int:
 
 
 @compiled
-def _read_integers(integers: Integers, sequence: int) -> None:
+def _read_integers(integers: Integers, sequence: Object) -> None:
     integers.length = PySequence_Size(sequence)
     if integers.length < 0:
         PyErr_Clear()
@@ -59,37 +61,56 @@ def _read_integers(integers: Integers, sequence: int) -> None:
 
 
 @compiled
-def _read_pointer(pointer: Pointer, given: int, offsets: int, dimensions: int, device_num: int) -> None:
-    _read_integers(pointer.offsets, offsets)
-    _read_integers(pointer.dimensions, dimensions)
-    pointer.device_num = _read_integer(device_num)
-    if is_int(given):
-        pointer.address, pointer.nbytes, pointer.stream = PyLong_AsLongLong(given), BARE_ADDRESS, 0
-        return
+def _read_argument(
+    argument: Argument, pointer: Object, offsets: Object, dimensions: Object, device_num: Object
+) -> None:
+    _read_integers(argument.offsets, offsets)
+    _read_integers(argument.dimensions, dimensions)
     view = local(View)
-    read_view(view, given)
-    pointer.address, pointer.device, pointer.stream = view.address, view.device, view.stream
-    pointer.nbytes, pointer.is_writable, pointer.is_contiguous = view.itemsize, view.is_writable, True
+    read_pointer(view, pointer)
+    argument.address, argument.stream, argument.device_num = (
+        view.address,
+        view.stream,
+        _read_integer(device_num),
+    )
+    if view.is_bare:
+        argument.nbytes = BARE_ADDRESS
+        return
+    argument.device, argument.is_writable = view.device, view.is_writable
+    argument.nbytes, argument.is_contiguous = view.itemsize, True
     for axis in range(view.rank - 1, -1, -1):
-        if view.shape[axis] > 1 and view.strides[axis] != pointer.nbytes:
-            pointer.is_contiguous = False
-        pointer.nbytes *= view.shape[axis]
+        if view.shape[axis] > 1 and view.strides[axis] != argument.nbytes:
+            argument.is_contiguous = False
+        argument.nbytes *= view.shape[axis]
 
 
-@compiled
-def _entry(_: int, arguments: list[int], count: int) -> int:
-    """Takes the arguments of `submit`. A negative result is an errno to raise."""
+@builtin
+def _perform(
+    policy: ExecutionPolicy,
+    routine: int,
+    dst: Object,
+    src: Object,
+    element_size: Object,
+    num_dims: Object,
+    volume: Object,
+    dst_offsets: Object,
+    src_offsets: Object,
+    dst_dimensions: Object,
+    src_dimensions: Object,
+    dst_device_num: Object,
+    src_device_num: Object,
+) -> int:
+    """A negative result is an errno to raise."""
     call = local(Call)
-    call.version, call.routine = CALL_VERSION, _read_integer(arguments[0])
-    call.element_size, call.num_dims = _read_integer(arguments[3]), _read_integer(arguments[4])
-    _read_integers(call.volume, arguments[5])
-    _read_pointer(call.dst, arguments[1], arguments[6], arguments[8], arguments[10])
-    _read_pointer(call.src, arguments[2], arguments[7], arguments[9], arguments[11])
-    task = _read_integer(arguments[12]) if count > 12 else 0
-    thread = PyEval_SaveThread()
-    result = perform_by(call, task)
-    PyEval_RestoreThread(thread)
-    return PyLong_FromLongLong(-call.error if must_raise(call.error) else result)
+    call.version, call.routine = CALL_VERSION, routine
+    call.element_size, call.num_dims = _read_integer(element_size), _read_integer(num_dims)
+    _read_integers(call.volume, volume)
+    _read_argument(call.dst, dst, dst_offsets, dst_dimensions, dst_device_num)
+    _read_argument(call.src, src, src_offsets, src_dimensions, src_device_num)
+    thread = release_gil(True)
+    result = perform(call, policy)
+    restore_gil(thread)
+    return -call.error if must_raise(call.error) else result
 
 
 def submit(routine: int, dst: Any, src: Any, *rest: Any) -> int:
@@ -98,12 +119,12 @@ def submit(routine: int, dst: Any, src: Any, *rest: Any) -> int:
         dst, src = as_pointer(dst), as_pointer(src)
     except (TypeError, ValueError):
         return refusal(routine)
-    return submit_read(routine, dst, src, *rest)
+    return submit_pointers(BLOCKING, routine, dst, src, *rest)
 
 
-def submit_read(*arguments: Any) -> int:
-    """`submit`, for pointers from `as_pointer`. A Task's address may follow the other arguments."""
-    result: int = builtin(_entry)(*arguments)
+def submit_pointers(*arguments: Any) -> int:
+    """`submit`, after a policy, and for pointers from `as_pointer`."""
+    result = _perform(*arguments)
     if result < 0:
         raise exception_for(-result)
     return result

@@ -10,10 +10,10 @@ from typing import Any, TypeVar, cast
 
 from numba.extending import register_jitable
 
-from ..core.registry import INVALID_DEVICE
-from ..core.transfer import HOST
+from ..device.registry import INVALID_DEVICE
+from ..entry.openmp import IS_ACCESSIBLE, MEMCPY, MEMCPY_RECT, MEMSET
+from ..transfer.blocks import HOST
 from . import from_numba  # noqa: F401  (it teaches numba the functions imported below)
-from .calls import IS_ACCESSIBLE, MEMCPY, MEMCPY_RECT, MEMSET
 from .from_python import submit
 from .services import ALLOC, FREE, GET_DEFAULT_DEVICE, GET_NUM_DEVICES, SET_DEFAULT_DEVICE, as_address, serve
 

@@ -3,10 +3,10 @@
 import operator
 from typing import Any
 
-from ..core import allocation, registry
 from ..core.errors import exception_for, recording_failure, report_as
+from ..device import allocation, registry
 from ..native import Word, users_callback
-from ..queues import janitor
+from ..queues import reaper
 from .from_python import must_raise
 
 
@@ -20,7 +20,8 @@ def _allocate(size: Any, device_num: Any) -> int:
 def _free(address: Any, device_num: Any) -> None:
     registry.target(operator.index(device_num))
     if address is not None and operator.index(address) != 0:
-        janitor.finish_everything()  # as cuMemFree does: a queue cannot keep an address alive
+        # A queue cannot keep a bare address alive, so queued work may still use it. cuMemFree waits too.
+        reaper.finish_everything()
         allocation.free(device_num, int(address))
 
 

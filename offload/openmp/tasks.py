@@ -11,15 +11,15 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from ..arrays.readers import as_pointer
-from ..core import registry
 from ..core.errors import OffloadError
-from ..core.transfer import HOST
-from ..queues.failures import Fate
-from ..queues.lanes import Event, Lane
-from .calls import MEMCPY, MEMCPY_RECT, MEMSET
+from ..device import registry
+from ..entry.openmp import MEMCPY, MEMCPY_RECT, MEMSET
+from ..interop.readers import as_pointer
+from ..queues.failures import FailureGroup
+from ..queues.task_queue import Event, TaskQueue
+from ..transfer.blocks import HOST
 from .dependences import Dependence, DependenceTable
-from .from_python import refusal, submit_read
+from .from_python import refusal, submit_pointers
 
 _NAMES = {
     MEMCPY: b"omp_target_memcpy_async",
@@ -33,7 +33,7 @@ DependObjects = Iterable[Dependence] | None
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         # One for each direction, so that an upload and a download run side by side.
-        self.lanes: dict[tuple[int, int], Lane] = {}
+        self.queues: dict[tuple[int, int], TaskQueue] = {}
         self.tasks: collections.deque[Event] = collections.deque()
 
 
@@ -59,12 +59,12 @@ def _listed(count: int, objects: DependObjects) -> list[Dependence]:
     return listed
 
 
-def _lane_for(dst_device_num: int, src_device_num: int) -> Lane:
-    lanes, key = _state.thread.lanes, (int(dst_device_num), int(src_device_num))
-    if key not in lanes:
+def _queue_for(dst_device_num: int, src_device_num: int) -> TaskQueue:
+    queues, key = _state.thread.queues, (int(dst_device_num), int(src_device_num))
+    if key not in queues:
         dst, src = map(registry.target, key)
-        lanes[key] = Lane(src if dst.number == HOST else dst)
-    return lanes[key]
+        queues[key] = TaskQueue(src if dst.number == HOST else dst)
+    return queues[key]
 
 
 def _spawn(count: int, objects: DependObjects, routine: int, dst: Any, src: Any, *rest: Any) -> int:
@@ -72,17 +72,17 @@ def _spawn(count: int, objects: DependObjects, routine: int, dst: Any, src: Any,
         dependences, dst, src = _listed(count, objects), as_pointer(dst), as_pointer(src)
     except (TypeError, ValueError):
         return refusal(routine)
-    task = Event(_NAMES[routine], Fate())
-    result = submit_read(routine, dst, src, *rest, task._address)
+    task = Event(_NAMES[routine], FailureGroup())
+    result = submit_pointers(task._policy, routine, dst, src, *rest)
     if (result == 0) == (routine == MEMSET):  # a bad argument, or the question about the rank
         return result
     try:
-        lane = _lane_for(*rest[-2:])
+        queue = _queue_for(*rest[-2:])
         if not dependences:
-            lane.submit(task, (dst, src), None)
+            queue.submit(task, (dst, src), None)
         else:
             with _state.lock:
-                lane.submit(task, (dst, src), _state.dependences.predecessors(dependences))
+                queue.submit(task, (dst, src), _state.dependences.predecessors(dependences))
                 _state.dependences.enter(dependences, task)
     except OffloadError:
         return refusal(routine)
@@ -95,10 +95,10 @@ def _spawn(count: int, objects: DependObjects, routine: int, dst: Any, src: Any,
 
 def taskwait() -> None:
     """Wait for this thread's tasks. Raises OffloadError for the first that failed, once all are over."""
-    for lane in _state.thread.lanes.values():
-        lane.finish()
+    for queue in _state.thread.queues.values():
+        queue.finish()
     tasks = _state.thread.tasks
-    failures = [task._fate.tell() for task in tasks if task._fate.has_failed]
+    failures = [task._failures.tell() for task in tasks if task._failures.has_failed]
     tasks.clear()
     if failures:
         raise failures[0]

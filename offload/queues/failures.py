@@ -6,9 +6,10 @@ import weakref
 from errno import ENOMEM
 
 from ..core.errors import OffloadError, OutOfMemoryError, read_message
-from ..core.tasks import FailureRecord
+from ..dispatch.tasks import FailureRecord
 
-_untold: dict[int, tuple[str, object]] = {}  # by the id of a Fate: its message, and a weak reference to it
+# The failures that nobody has been told of, by their FailureGroup's id: the message, and a weak reference.
+_untold: dict[int, tuple[str, object]] = {}
 os.register_at_fork(after_in_child=_untold.clear)
 
 
@@ -22,8 +23,8 @@ def warn_of_all_untold() -> None:
         _warn(key)
 
 
-class Fate(FailureRecord):
-    """What a run of operations shares: the first to fail cancels those after it."""
+class FailureGroup(FailureRecord):
+    """Operations that stand or fall together: the first of them to fail cancels those after it."""
 
     is_told = False
 
@@ -32,7 +33,7 @@ class Fate(FailureRecord):
         return self.code[0] != 0
 
     def warn_when_dropped(self) -> None:
-        """Or at exit, unless somebody is told of the failure first."""
+        """Warn when the group is collected, or else at exit, unless somebody is told of the failure first."""
         key = id(self)
         _untold[key] = read_message(self.message), weakref.ref(self, lambda _: _warn(key))
         if self.is_told:  # asked last, since another thread may be telling

@@ -1,52 +1,33 @@
-"""`Queue`, and finding the stream that it runs on."""
+"""`Queue`."""
 
-import ctypes
-import operator
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import numpy.typing as npt
 
-from ..arrays.copying import add_copy, add_fill
-from ..arrays.indexed import copy_pages
+from ..arrays.copying import copy_arrays, fill_from_snapshot
+from ..arrays.indexed import copy_by_index
 from ..arrays.plans import Plan, run_plan
-from ..core import registry
-from ..core.registry import Target
-from ..core.slots import open_slot
-from .failures import Fate
-from .lanes import Dependencies, Event, Lane
-from .rectangles import add_copy2d, add_fill2d, add_memcpy2d, add_memset2d
+from ..device import registry
+from ..device.device_table import require_open
+from ..device.registry import Target
+from ..interop.streams import stream_handle
+from . import rectangles
+from .failures import FailureGroup
+from .task_queue import Dependencies, Event, TaskQueue
 
 _CAPABILITIES = {"memcpy2d": "strided", "copy2d": "strided", "memset2d": "fill", "fill2d": "fill"}
-_HANDLE_ATTRIBUTES = ("cuda_stream", "ptr", "handle")  # PyTorch's, CuPy's and numba's
-
-
-def _stream_handle(stream: Any) -> int:
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    handle = next((getattr(stream, name) for name in _HANDLE_ATTRIBUTES if hasattr(stream, name)), stream)
-    if isinstance(handle, ctypes.c_void_p):
-        return handle.value or 0
-    if type(handle).__name__ in ("CUstream", "cudaStream_t"):
-        return int(handle)
-    if (
-        isinstance(handle, bool)
-        or not hasattr(handle, "__index__")
-        or (hasattr(stream, "shape") and stream.shape)
-    ):
-        raise TypeError(f"Queue: {stream!r} is not a numba, CuPy or PyTorch stream, nor a stream's handle")
-    return operator.index(handle)
 
 
 def _place_of_stream(stream: Any, device: int | None) -> tuple[Target, int]:
-    handle = _stream_handle(stream)
+    handle = stream_handle("Queue", stream)
     target = registry.target(device)
-    if device is None and not target.has_streams:
-        target = next((each for each in registry.targets() if each.has_streams), target)
-    if not target.has_streams:
+    if device is None and not target.streams:
+        target = next((each for each in registry.targets() if each.streams), target)
+    if not target.streams:
         raise ValueError(f"Queue: device {target.number} is not a GPU, so it has no streams")
-    open_slot(target.number)
-    ordinal = target.plugin.stream_owner(handle)
+    require_open(target.number)
+    ordinal = target.streams.stream_owner(handle)
     if ordinal is None:  # every GPU has these handles, but PyTorch's object knows its own
         ordinal = getattr(stream, "device_index", target.ordinal)
     if device is not None and ordinal != target.ordinal:
@@ -71,8 +52,8 @@ class Queue:
         target, handle = (
             (registry.target(device), None) if stream is None else _place_of_stream(stream, device)
         )
-        self._target, self._fate = target, Fate()
-        self._lane = Lane(target, handle, bool(sync_operands), stream)
+        self._target, self._failures = target, FailureGroup()
+        self._tasks = TaskQueue(target, handle, bool(sync_operands), stream)
 
     @property
     def device(self) -> int:
@@ -83,19 +64,19 @@ class Queue:
         raise TypeError("a Queue cannot be pickled or copied")
 
     def _new_event(self, operation: bytes) -> Event:
-        if self._fate.is_told:
-            self._fate = Fate()
-        return Event(operation, self._fate)
+        if self._failures.is_told:
+            self._failures = FailureGroup()
+        return Event(operation, self._failures)
 
     def copy(self, dst: Any, src: Any, *, depends_on: Dependencies = None) -> Event:
         """As `offload.copy`."""
         event = self._new_event(b"copy")
-        return self._lane.submit(event, add_copy(event._address, dst, src), depends_on)
+        return self._tasks.submit(event, copy_arrays(dst, src, event._policy), depends_on)
 
     def fill(self, dst: Any, value: Any, *, depends_on: Dependencies = None) -> Event:
         """As `offload.fill`. A value in a NumPy array is read at once."""
         event = self._new_event(b"fill")
-        return self._lane.submit(event, add_fill(event._address, dst, value), depends_on)
+        return self._tasks.submit(event, fill_from_snapshot(dst, value, event._policy), depends_on)
 
     def copy_indexed(
         self,
@@ -109,8 +90,8 @@ class Queue:
     ) -> Event:
         """As `offload.copy_indexed`. The indices are read at once."""
         event = self._new_event(b"copy_indexed")
-        return self._lane.submit(
-            event, copy_pages(event._address, dst, src, dst_index, src_index, axis), depends_on
+        return self._tasks.submit(
+            event, copy_by_index(dst, src, dst_index, src_index, axis, event._policy), depends_on
         )
 
     def run(self, plan: Plan, *, depends_on: Dependencies = None) -> Event:
@@ -118,11 +99,11 @@ class Queue:
         if not isinstance(plan, Plan):
             raise TypeError(f"run: {type(plan).__name__!r} is not a Plan; make one with `offload.plan`")
         event = self._new_event(b"plan")
-        return self._lane.submit(event, run_plan(plan, event._address), depends_on)
+        return self._tasks.submit(event, run_plan(plan, event._policy), depends_on)
 
     def barrier(self, *, depends_on: Dependencies = None) -> Event:
         """Copy nothing. On a caller's stream, its Event follows earlier kernels, and later ones follow it."""
-        return self._lane.submit(self._new_event(b"barrier"), None, depends_on)
+        return self._tasks.submit(self._new_event(b"barrier"), None, depends_on)
 
     def memcpy2d(
         self,
@@ -137,8 +118,8 @@ class Queue:
     ) -> Event:
         """Copy `height` rows of `width` bytes between arrays or addresses. The pitches are in bytes."""
         event, sizes = self._new_event(b"memcpy2d"), (width, height, dst_pitch, src_pitch)
-        return self._lane.submit(
-            event, add_memcpy2d(event._address, self._target.number, dst, src, *sizes), depends_on
+        return self._tasks.submit(
+            event, rectangles.memcpy2d(event._policy, self._target.number, dst, src, *sizes), depends_on
         )
 
     def copy2d(
@@ -155,8 +136,8 @@ class Queue:
     ) -> Event:
         """`memcpy2d` in elements: of `dtype`, which two addresses need, or else of the arrays."""
         event, sizes = self._new_event(b"copy2d"), (width, height, dst_pitch, src_pitch)
-        return self._lane.submit(
-            event, add_copy2d(event._address, self._target.number, dst, src, dtype, *sizes), depends_on
+        return self._tasks.submit(
+            event, rectangles.copy2d(event._policy, self._target.number, dst, src, dtype, *sizes), depends_on
         )
 
     def memset2d(
@@ -164,8 +145,8 @@ class Queue:
     ) -> Event:
         """Set `height` rows of `width` bytes to the low byte of `value`. The pitch is in bytes."""
         event = self._new_event(b"memset2d")
-        operands = add_memset2d(event._address, self._target.number, dst, value, width, height, pitch)
-        return self._lane.submit(event, operands, depends_on)
+        operands = rectangles.memset2d(event._policy, self._target.number, dst, value, width, height, pitch)
+        return self._tasks.submit(event, operands, depends_on)
 
     def fill2d(
         self,
@@ -183,8 +164,10 @@ class Queue:
         Bytes stand for themselves. Other values are converted, as by `fill`, to `dtype` or to that of `dst`.
         """
         event = self._new_event(b"fill2d")
-        operands = add_fill2d(event._address, self._target.number, dst, pattern, dtype, width, height, pitch)
-        return self._lane.submit(event, operands, depends_on)
+        operands = rectangles.fill2d(
+            event._policy, self._target.number, dst, pattern, dtype, width, height, pitch
+        )
+        return self._tasks.submit(event, operands, depends_on)
 
     def supports(self, operation: str) -> bool:
         """Whether the device's plugin has this 2-D operation natively. It works either way."""
@@ -194,16 +177,16 @@ class Queue:
 
     def wait(self) -> None:
         """Return when all that was queued is complete. Raises OffloadError for the first failure."""
-        fate = self._fate
-        self._lane.finish()
-        if fate.has_failed:
-            self._fate = Fate() if self._fate is fate else self._fate
-            raise fate.tell()
+        failures = self._failures
+        self._tasks.finish()
+        if failures.has_failed:
+            self._failures = FailureGroup() if self._failures is failures else self._failures
+            raise failures.tell()
 
     def close(self) -> None:
         """Wait, and refuse further work. Raises a failure that has not been raised yet."""
-        self._lane.close()
-        if not self._fate.is_told:
+        self._tasks.close()
+        if not self._failures.is_told:
             self.wait()
 
     def __enter__(self) -> Self:
@@ -216,5 +199,5 @@ class Queue:
         if error is None:
             self.close()
         else:
-            self._lane.close()
-            self._fate.warn_now()
+            self._tasks.close()
+            self._failures.warn_now()

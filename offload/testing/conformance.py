@@ -15,12 +15,12 @@ from ..arrays.copying import copy, fill
 from ..arrays.creation import empty, to_host
 from ..arrays.indexed import copy_indexed
 from ..arrays.plans import plan
-from ..core import allocation, registry
 from ..core.errors import last_error
-from ..core.transfer import HOST
+from ..device import allocation, registry
 from ..mapping.constructs import mapped, target_data, target_update
 from ..openmp.routines import omp_target_memcpy, omp_target_memcpy_rect
 from ..queues.queue import Queue
+from ..transfer.blocks import HOST
 from .mirrors import Mirrored, check_random_copies, mirrored_array, require_equal
 
 _SIZES = (1, 2, 3, 7, 64, 255, 4096, 65_537, (1 << 20) + 1)

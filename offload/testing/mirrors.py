@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ..arrays.copying import copy, explain
+from ..arrays.copying import copy
 from ..arrays.creation import empty, from_pointer, to_host
+from ..arrays.explanation import explain
 
 Place = dict[str, Any]  # arguments to `empty`
 Shape = tuple[int, ...]

@@ -4,29 +4,26 @@ import numpy as np
 import numpy.typing as npt
 
 from offload.core import settings
-from offload.core.contract import DLPACK_CPU, DONE, Operations, Plugin
 from offload.core.errors import OffloadError, OutOfMemoryError
-from offload.core.mover import move
-from offload.core.transfer import Transfer, byte_count
-from offload.core.tuning import HOST_TUNING
+from offload.device.contract import DLPACK_CPU, DONE, ExecutionPolicy, Operations, Plugin
+from offload.hostcopy.mover import move
+from offload.hostcopy.tuning import HOST_TUNING
 from offload.native import address_of, compiled
+from offload.transfer.blocks import Block
+from offload.transfer.layouts import byte_count
 
 _ALIGNMENT = 64
 _MAX_DEVICES = 256
 
 
 @compiled
-def _copy_batch(transfers: Transfer, count: int) -> int:
+def _copy(blocks: Block, count: int, policy: ExecutionPolicy) -> int:
+    """The host has no streams, so every policy that gets here allows a wait."""
     nbytes = 0
     for number in range(count):
-        nbytes += byte_count(transfers[number])
-    move(transfers, count, nbytes >= HOST_TUNING.streaming_bytes, True)
+        nbytes += byte_count(blocks[number].layout)
+    move(blocks, count, nbytes >= HOST_TUNING.streaming_bytes, True)
     return DONE
-
-
-@compiled
-def _copy(transfer: Transfer) -> int:
-    return _copy_batch(transfer, 1)
 
 
 class HostPlugin(Plugin):
@@ -57,6 +54,7 @@ class HostPlugin(Plugin):
         del self._storage[address]
 
     def open(self, ordinal: int) -> Operations:
-        return Operations(
-            copy_flat=address_of(_copy), copy_strided=address_of(_copy), copy_batch=address_of(_copy_batch)
-        )
+        return Operations(copy=address_of(_copy))
+
+    def explain_route(self, block: Block) -> tuple[str | None, str]:
+        return "host", "both sides are in host memory"

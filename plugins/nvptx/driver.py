@@ -1,52 +1,14 @@
-"""The table of driver entry points, with the constants and structs of cuda.h that go with them."""
+"""The driver's entry points, with the constants and structs of cuda.h that go with them."""
+
+# mypy: disable-error-code="empty-body"
 
 import ctypes
+import inspect
 from collections.abc import Callable
 from errno import EIO, ENOMEM
 
 from offload.core.errors import OffloadError, OutOfMemoryError, fail
-from offload.native import FunctionTable, Int32, Struct, Text, Word, compiled, local
-
-TABLE = FunctionTable(__name__)
-
-cuCtxCreate = TABLE.entry("cuCtxCreate_v2")
-cuCtxGetDevice = TABLE.entry("cuCtxGetDevice")
-cuCtxPopCurrent = TABLE.entry("cuCtxPopCurrent_v2")
-cuCtxPushCurrent = TABLE.entry("cuCtxPushCurrent_v2")
-cuCtxSynchronize = TABLE.entry("cuCtxSynchronize")
-cuDeviceGet = TABLE.entry("cuDeviceGet")
-cuDeviceGetCount = TABLE.entry("cuDeviceGetCount")
-cuDeviceGetName = TABLE.entry("cuDeviceGetName")
-cuDevicePrimaryCtxRetain = TABLE.entry("cuDevicePrimaryCtxRetain")
-cuDeviceTotalMem = TABLE.entry("cuDeviceTotalMem_v2")
-cuEventCreate = TABLE.entry("cuEventCreate")
-cuEventDestroy = TABLE.entry("cuEventDestroy_v2")
-cuEventQuery = TABLE.entry("cuEventQuery")
-cuEventRecord = TABLE.entry("cuEventRecord")
-cuEventSynchronize = TABLE.entry("cuEventSynchronize")
-cuGetErrorName = TABLE.entry("cuGetErrorName")
-cuInit = TABLE.entry("cuInit")
-cuLaunchKernel = TABLE.entry("cuLaunchKernel")
-cuMemAlloc = TABLE.entry("cuMemAlloc_v2")
-cuMemAllocManaged = TABLE.entry("cuMemAllocManaged")
-cuMemFree = TABLE.entry("cuMemFree_v2")
-cuMemFreeHost = TABLE.entry("cuMemFreeHost")
-cuMemGetAddressRange = TABLE.entry("cuMemGetAddressRange_v2")
-cuMemHostAlloc = TABLE.entry("cuMemHostAlloc")
-cuMemcpy2DAsync = TABLE.entry("cuMemcpy2DAsync_v2")
-cuMemcpy2DUnaligned = TABLE.entry("cuMemcpy2DUnaligned_v2")
-cuMemcpy3DAsync = TABLE.entry("cuMemcpy3DAsync_v2")
-cuMemcpyAsync = TABLE.entry("cuMemcpyAsync")
-cuModuleGetFunction = TABLE.entry("cuModuleGetFunction")
-cuModuleLoadData = TABLE.entry("cuModuleLoadData")
-cuPointerGetAttribute = TABLE.entry("cuPointerGetAttribute")
-cuPointerGetAttributes = TABLE.entry("cuPointerGetAttributes")
-cuStreamCreateWithPriority = TABLE.entry("cuStreamCreateWithPriority")
-cuStreamDestroy = TABLE.entry("cuStreamDestroy_v2")
-cuStreamGetCtx = TABLE.entry("cuStreamGetCtx")
-cuStreamIsCapturing = TABLE.entry("cuStreamIsCapturing")
-cuStreamSynchronize = TABLE.entry("cuStreamSynchronize")
-cuStreamWaitEvent = TABLE.entry("cuStreamWaitEvent")
+from offload.native import FunctionTable, HalfWord, Int32, Struct, Text, Word, compiled, local
 
 CUDA_SUCCESS = 0
 CUDA_ERROR_INVALID_VALUE = 1
@@ -121,6 +83,101 @@ class CUDA_MEMCPY3D(Struct):
     depth: int
 
 
+# The prototypes. `int` is a handle, an address or a size, and each function returns a CUresult.
+TABLE = FunctionTable(__name__)
+_entry, _entry_v2 = TABLE.entry(), TABLE.entry("_v2")
+
+
+@_entry_v2
+def cuCtxCreate(context: Word, flags: Int32, device: Int32) -> int: ...
+@_entry
+def cuCtxGetDevice(device: HalfWord) -> int: ...
+@_entry_v2
+def cuCtxPopCurrent(context: Word) -> int: ...
+@_entry_v2
+def cuCtxPushCurrent(context: int) -> int: ...
+@_entry
+def cuCtxSynchronize() -> int: ...
+@_entry
+def cuDeviceGet(device: HalfWord, ordinal: Int32) -> int: ...
+@_entry
+def cuDeviceGetCount(count: HalfWord) -> int: ...
+@_entry
+def cuDeviceGetName(name: int, length: Int32, device: Int32) -> int: ...
+@_entry
+def cuDevicePrimaryCtxRetain(context: Word, device: Int32) -> int: ...
+@_entry_v2
+def cuDeviceTotalMem(nbytes: Word, device: Int32) -> int: ...
+@_entry
+def cuEventCreate(event: Word, flags: Int32) -> int: ...
+@_entry_v2
+def cuEventDestroy(event: int) -> int: ...
+@_entry
+def cuEventQuery(event: int) -> int: ...
+@_entry
+def cuEventRecord(event: int, stream: int) -> int: ...
+@_entry
+def cuEventSynchronize(event: int) -> int: ...
+@_entry
+def cuGetErrorName(error: Int32, name: Word) -> int: ...
+@_entry
+def cuInit(flags: Int32) -> int: ...
+@_entry
+def cuLaunchKernel(
+    kernel: int,
+    grid_x: Int32,
+    grid_y: Int32,
+    grid_z: Int32,
+    threads_x: Int32,
+    threads_y: Int32,
+    threads_z: Int32,
+    shared_bytes: Int32,
+    stream: int,
+    parameters: Word,
+    extra: int,
+) -> int: ...
+@_entry_v2
+def cuMemAlloc(address: Word, nbytes: int) -> int: ...
+@_entry
+def cuMemAllocManaged(address: Word, nbytes: int, flags: Int32) -> int: ...
+@_entry_v2
+def cuMemFree(address: int) -> int: ...
+@_entry
+def cuMemFreeHost(address: int) -> int: ...
+@_entry_v2
+def cuMemGetAddressRange(start: Word, nbytes: Word, address: int) -> int: ...
+@_entry
+def cuMemHostAlloc(address: Word, nbytes: int, flags: Int32) -> int: ...
+@_entry_v2
+def cuMemcpy2DAsync(copy: CUDA_MEMCPY2D, stream: int) -> int: ...
+@_entry_v2
+def cuMemcpy2DUnaligned(copy: CUDA_MEMCPY2D) -> int: ...
+@_entry_v2
+def cuMemcpy3DAsync(copy: CUDA_MEMCPY3D, stream: int) -> int: ...
+@_entry
+def cuMemcpyAsync(dst: int, src: int, nbytes: int, stream: int) -> int: ...
+@_entry
+def cuModuleGetFunction(kernel: Word, module: int, name: int) -> int: ...
+@_entry
+def cuModuleLoadData(module: Word, image: int) -> int: ...
+@_entry
+def cuPointerGetAttribute(answer: int, attribute: Int32, address: int) -> int: ...
+@_entry
+def cuPointerGetAttributes(count: Int32, attributes: int, answers: int, address: int) -> int: ...
+@_entry
+def cuStreamCreateWithPriority(stream: Word, flags: Int32, priority: Int32) -> int: ...
+@_entry_v2
+def cuStreamDestroy(stream: int) -> int: ...
+@_entry
+def cuStreamGetCtx(stream: int, context: Word) -> int: ...
+@_entry
+def cuStreamIsCapturing(stream: int, status: HalfWord) -> int: ...
+@_entry
+def cuStreamSynchronize(stream: int) -> int: ...
+@_entry
+def cuStreamWaitEvent(stream: int, event: int, flags: Int32) -> int: ...
+
+
 def bind(library: ctypes.CDLL) -> None:
     """Point the table at libcuda, or at anything else with its functions as attributes."""
     for symbol, slot in TABLE.addresses.items():
@@ -149,11 +206,11 @@ def require(function: Callable[..., int], *arguments: object) -> None:
         is_known = cuGetErrorName(result, name) == CUDA_SUCCESS
         error = ctypes.string_at(name.value).decode() if is_known else f"CUDA error {result}"
         kind = OutOfMemoryError if result == CUDA_ERROR_OUT_OF_MEMORY else OffloadError
-        raise kind(f"{function.__name__.removesuffix('_v2')} failed with {error}")
+        raise kind(f"{function.__name__} failed with {error}")
 
 
 def query(function: Callable[..., int], *arguments: object) -> int:
     """`require`, for a function whose first parameter takes its result."""
-    result = Word()
+    result = next(iter(inspect.get_annotations(function).values()))()
     require(function, result, *arguments)
-    return result.value
+    return int(result.value)

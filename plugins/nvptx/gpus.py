@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Annotated
 
-from offload.core.contract import FAILED
-from offload.core.transfer import Transfer
+from offload.device.contract import FAILED
 from offload.native import Struct, Word, compiled, helper, libc, local, static
+from offload.transfer.blocks import Block
 
 from . import driver
 from .driver import CU_STREAM_LEGACY, ok
@@ -14,16 +14,20 @@ from .kernels import OPTIONAL_KERNELS, SINGLE_BLOCK_KERNELS
 from .ring import Ring
 
 MAX_GPUS = 64
-SPARE_EVENTS = 4096
+CACHED_EVENTS = 4096
 
 
-class _SpareEvents(Struct):
+class _EventCache(Struct):
+    """Events that nobody uses now. Making one for each queued copy would slow its submission."""
+
     mutex: libc.Mutex
-    handles: int  # the address of room for SPARE_EVENTS
+    handles: int  # the address of room for CACHED_EVENTS
     count: int
 
 
 class Gpu(Struct):
+    """It is filled in when the device is opened. The rings and the event cache have their own mutexes."""
+
     context: int
     primary_context: int  # where callers' streams are; the same as `context` unless that is a custom one
     rows_kernel: int  # 0 if kernels cannot be loaded
@@ -32,7 +36,7 @@ class Gpu(Struct):
     trickle_kernels: Annotated[list[int], max(SINGLE_BLOCK_KERNELS) + 1]
     optional_kernels: Annotated[list[int], len(OPTIONAL_KERNELS)]
     side_stream: int  # for queued copies that a worker waits for; 0, the default, if none could be made
-    spare_events: _SpareEvents
+    event_cache: _EventCache
     upload: Ring
     download: Ring
     page_lists: Ring
@@ -47,14 +51,15 @@ GPUS = static(_Gpus)
 
 
 @helper
-def gpu_for(transfer: Transfer) -> Gpu:
-    """The destination's, or else the source's. Any will do to ask about two host addresses."""
-    ordinal = transfer.dst.ordinal if transfer.dst.ordinal >= 0 else transfer.src.ordinal
-    return GPUS.by_ordinal[ordinal if ordinal >= 0 else GPUS.last_opened]
+def gpu_for(block: Block) -> Gpu:
+    """The GPU that makes the copy: the destination's, or else the source's."""
+    dst, src = block.dst.region.ordinal, block.src.region.ordinal
+    return GPUS.by_ordinal[dst if dst >= 0 else src]
 
 
 @helper
 def enter(context: int) -> bool:
+    """Make a CUDA context current on this thread, until `leave`."""
     return ok(driver.cuCtxPushCurrent(context), "cuCtxPushCurrent")
 
 
@@ -84,7 +89,7 @@ def wait_for(gpu: Gpu, stream: int = CU_STREAM_LEGACY) -> bool:
 
 
 @compiled
-def drain(gpu: Gpu) -> bool:
+def synchronise(gpu: Gpu) -> bool:
     """Wait for everything that callers have queued. Our own queues keep their arrays alive."""
     return enter(gpu.primary_context) and leave(ok(driver.cuCtxSynchronize(), "cuCtxSynchronize"))
 

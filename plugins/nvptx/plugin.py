@@ -5,17 +5,19 @@ import os
 from collections.abc import Callable
 
 from offload.core import settings
-from offload.core.contract import DLPACK_CUDA, Operations, Plugin
 from offload.core.errors import OffloadError, OutOfMemoryError, last_exception
-from offload.core.transfer import SIZE_LIMIT
+from offload.device.contract import DLPACK_CUDA, MemoryManager, Operations, Plugin, StreamManager
 from offload.native import Word, address_of, libc
+from offload.transfer.blocks import Block
+from offload.transfer.layouts import SIZE_LIMIT
 
 from . import driver, routes
-from .gpus import GPUS, MAX_GPUS, current, drain
+from .copying import copy_blocks
+from .gpus import GPUS, MAX_GPUS, current, synchronise
 from .modules import load_rows_kernels, load_trickle_kernels
-from .operations import operations
-from .pointers import Attributes, read_attributes
+from .pointers import Attributes, memory_operations, read_attributes
 from .ring import new_stream
+from .streams import stream_operations
 from .tuning import TUNING
 
 _AFTER_FORK = "CUDA does not survive a fork; start processes with multiprocessing's 'spawn' method"
@@ -23,13 +25,17 @@ _HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _require_room(nbytes: int, room: int) -> None:
-    """The driver would go on until the system runs out of memory, now or when it is first written."""
+    """The driver would accept the request, and the system run out of memory, now or at the first write."""
     if nbytes > room:
         raise OutOfMemoryError(f"cannot allocate {nbytes} bytes: this machine has only {room}")
 
 
 def _make(context: int, function: Callable[..., int], undo: Callable[..., int], *arguments: int) -> int:
-    """What `function` makes. Ctrl-C during a slow call raises only once it is made, and then it is undone."""
+    """The handle or address that `function` makes.
+
+    Ctrl-C during a slow driver call is raised only after the call has succeeded. What it made would then
+    leak, so it is given to `undo`.
+    """
     made = Word()
     try:
         with current(context):
@@ -42,11 +48,10 @@ def _make(context: int, function: Callable[..., int], undo: Callable[..., int], 
     return made.value
 
 
-class NvptxPlugin(Plugin):
+class NvptxPlugin(Plugin, MemoryManager, StreamManager):
     name = "nvptx"
     capabilities = frozenset({"strided", "batch", "fill", "managed", "pinned"})
     dlpack_device_type = DLPACK_CUDA
-    has_own_check = True
 
     def __init__(self, library: ctypes.CDLL | None = None) -> None:
         """`library` stands in for libcuda."""
@@ -96,8 +101,11 @@ class NvptxPlugin(Plugin):
             load_rows_kernels(gpu)
             gpu.side_stream = gpu.side_stream or new_stream()
         GPUS.last_opened = ordinal
-        address_of(drain)  # compiling takes a lock, so it cannot wait for the first finaliser
-        return operations()
+        address_of(synchronise)  # finalisers call it, and must not wait for the lock that loading takes
+        return Operations(address_of(copy_blocks), memory_operations(), stream_operations())
+
+    def explain_route(self, block: Block) -> tuple[str | None, str]:
+        return routes.explain(block)
 
     def owner(self, address: int) -> int | None:
         self._refuse_forked_child()
@@ -118,7 +126,7 @@ class NvptxPlugin(Plugin):
         if os.getpid() != self._process:  # a forked child only inherited it
             return
         try:
-            self.drain(ordinal)  # the driver need not wait for kernels that still use it
+            self.synchronise(ordinal)  # the driver need not wait for kernels that still use it
         finally:
             with current(GPUS.by_ordinal[ordinal].context):
                 driver.require(function, address)
@@ -140,8 +148,8 @@ class NvptxPlugin(Plugin):
         flags = driver.PINNED_FOR_EVERY_GPU
         return self._allocate(ordinal, driver.cuMemHostAlloc, driver.cuMemFreeHost, nbytes, flags)
 
-    def drain(self, ordinal: int) -> bool:
-        return os.getpid() == self._process and bool(drain(GPUS.by_ordinal[ordinal]))
+    def synchronise(self, ordinal: int) -> bool:
+        return os.getpid() == self._process and bool(synchronise(GPUS.by_ordinal[ordinal]))
 
     def free(self, ordinal: int, address: int) -> None:
         self._free(ordinal, driver.cuMemFree, address)
@@ -168,7 +176,7 @@ class NvptxPlugin(Plugin):
     def stream_owner(self, stream: int) -> int | None:
         if stream in (0, driver.CU_STREAM_LEGACY, driver.CU_STREAM_PER_THREAD):
             return None
-        # The driver would crash on it.
+        # A handle is a pointer, and the driver would crash on a wild one.
         if not 0 < stream < SIZE_LIMIT or libc.is_unreadable(stream):
             raise ValueError(f"Queue: {stream:#x} is not a stream's handle")
         context = Word()

@@ -1,4 +1,4 @@
-"""What kind of memory a block lies in, and whether all of it does.
+"""What kind of memory a Region is, and whether all of it is there.
 
 The driver checks the bounds of its own copies, but nothing checks a kernel's, and one wild access ruins
 the context for the whole process.
@@ -7,13 +7,12 @@ the context for the whole process.
 from errno import EINVAL
 from typing import Annotated
 
-from offload.core.contract import ELSEWHERE, UNANSWERED
 from offload.core.errors import fail
-from offload.core.transfer import HOST, Side, Span, Transfer, find_span, first_byte
+from offload.device.contract import DONE, ELSEWHERE, FAILED, UNANSWERED, MemoryOperations
 from offload.native import (
+    HalfWord,
     Int32,
     Struct,
-    Text,
     Word,
     address_of,
     compiled,
@@ -23,12 +22,14 @@ from offload.native import (
     size_of,
     static,
 )
+from offload.transfer.blocks import HOST, ORDINARY, Block, Region
 
 from . import driver
 from .driver import CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST, ok
+from .gpus import GPUS, enter, leave
 
-# The values of `Side.memory`.
-PAGEABLE = 0
+# The values of `Region.kind`. Kernels can reach PINNED, RING_SLOT and DEVICE; all below DEVICE is the host's.
+PAGEABLE = ORDINARY
 CPU_ONLY = 1  # partly pinned, or not mapped here for this use: the driver or a kernel would trip over it
 PINNED = 2
 RING_SLOT = 3  # pinned, and ours
@@ -72,6 +73,12 @@ _ASKED = static(_Questions)
 _ASKED.codes[:] = _QUESTIONS
 
 
+@helper
+def farther_kind(block: Block) -> int:
+    """The kind of the side that is farther from the GPU, which is what decides a route."""
+    return min(block.dst.region.kind, block.src.region.kind)
+
+
 @compiled
 def read_attributes(attributes: Attributes, address: int) -> bool:
     """Pageable, freed and wild addresses all get a memory type of 0."""
@@ -79,11 +86,14 @@ def read_attributes(attributes: Attributes, address: int) -> bool:
     places = local(_Places)
     for number in range(_COUNT):
         places.addresses[number] = address_of(attributes) + 8 * number
-    return ok(driver.cuPointerGetAttributes(_COUNT, _ASKED, places, address), "cuPointerGetAttributes")
+    return ok(
+        driver.cuPointerGetAttributes(_COUNT, address_of(_ASKED), address_of(places), address),
+        "cuPointerGetAttributes",
+    )
 
 
 @compiled
-def locate(address: int) -> int:
+def _find_owner(address: int) -> int:
     attributes = local(Attributes)
     if not read_attributes(attributes, address):
         return UNANSWERED
@@ -95,69 +105,91 @@ def locate(address: int) -> int:
 @helper
 def _is_read_only(address: int) -> bool:
     """A driver that is too old to answer has no such memory."""
-    flags = local(Word)
+    flags = local(HalfWord)
     flags.value = 0
-    driver.cuPointerGetAttribute(flags, driver.CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address)
+    driver.cuPointerGetAttribute(address_of(flags), driver.CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address)
     return flags.value == driver.CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READ
 
 
 @helper
-def _is_written(transfer: Transfer, side: Side) -> bool:
-    """A block is not copied onto its own start directly: that is only a question, or takes a temporary."""
-    return address_of(side) == address_of(transfer.dst) and first_byte(side) != first_byte(transfer.src)
-
-
-@helper
-def _is_usable_throughout(span: Span, is_written: bool, name: Text) -> bool:
+def _is_usable_throughout(region: Region) -> bool:
     """A reserved range may be mapped piece by piece, with holes, as PyTorch's expandable segments are."""
-    start, size, address = local(Word), local(Word), span.first
-    while address <= span.last:
+    start, size, address, name = local(Word), local(Word), region.span.first, region.name
+    while address <= region.span.last:
         result = driver.cuMemGetAddressRange(start, size, address)
         if result == driver.CUDA_ERROR_NOT_FOUND:
-            return fail(
-                EINVAL, "%s at %#lx has a hole at %#lx, where nothing is mapped", name, span.first, address
-            )
+            template = "%s at %#lx has a hole at %#lx, where nothing is mapped"
+            return fail(EINVAL, template, name, region.span.first, address)
         if not ok(result, "cuMemGetAddressRange"):
             return False
-        if is_written and _is_read_only(address):
+        if region.is_written and _is_read_only(address):
             return fail(EINVAL, "%s is read-only at %#lx", name, address)
         address = start.value + size.value
     return True
 
 
-@compiled
-def classify(transfer: Transfer, side: Side, name: Text) -> bool:
-    """Set `side.memory`, or fail if the side is not where its ordinal says."""
-    span, first, last = local(Span), local(Attributes), local(Attributes)
-    find_span(span, transfer, side)
-    # The range that the driver reports is the reserved one, of which the end may not be mapped.
+@helper
+def _classify(region: Region) -> bool:
+    """Set the Region's kind, as the current context sees it, or fail if it is not where its ordinal says."""
+    span, name, first, last = region.span, region.name, local(Attributes), local(Attributes)
+    # The last byte needs a question of its own. The range that the driver reports for the first is the
+    # reserved one, of which the end may not be mapped.
     if not (read_attributes(first, span.first) and read_attributes(last, span.last)):
         return False
     is_whole = last.memory_type == first.memory_type and last.range_start == first.range_start
     is_mapped = first.device_pointer == span.first and last.device_pointer == span.last
-    is_written = _is_written(transfer, side)
-    is_forbidden = is_written and is_mapped and (_is_read_only(span.first) or _is_read_only(span.last))
-    if is_forbidden and side.ordinal != HOST:
+    is_forbidden = (
+        region.is_written != 0 and is_mapped and (_is_read_only(span.first) or _is_read_only(span.last))
+    )
+    if is_forbidden and region.ordinal != HOST:
         return fail(EINVAL, "%s is read-only at %#lx", name, span.first)
 
     if first.memory_type == CU_MEMORYTYPE_DEVICE:
         if not is_whole:
             template = "%s, of %ld bytes at %#lx, ends past its allocation of %ld bytes"
             return fail(EINVAL, template, name, span.last + 1 - span.first, span.first, first.range_size)
-        if first.ordinal != side.ordinal and not first.is_managed:
+        if first.ordinal != region.ordinal and not first.is_managed:
             template = "%s at %#lx belongs to GPU %ld, not to device %ld"
-            return fail(EINVAL, template, name, span.first, first.ordinal, side.device)
-        side.memory = DEVICE if is_mapped else DEVICE_UNMAPPED
-        may_have_holes = side.is_raw and is_mapped and span.last - span.first >= _SMALLEST_MAPPING
-        return not may_have_holes or _is_usable_throughout(span, is_written, name)
+            return fail(EINVAL, template, name, span.first, first.ordinal, region.device)
+        region.kind = DEVICE if is_mapped else DEVICE_UNMAPPED
+        may_have_holes = region.is_bare and is_mapped and span.last - span.first >= _SMALLEST_MAPPING
+        return not may_have_holes or _is_usable_throughout(region)
     if first.memory_type == CU_MEMORYTYPE_HOST and is_whole and is_mapped and not is_forbidden:
-        side.memory = PINNED
-    elif side.ordinal != HOST:
-        return fail(
-            EINVAL, "%s at %#lx is not in a live allocation on device %ld", name, span.first, side.device
-        )
+        region.kind = PINNED
+    elif region.ordinal != HOST:
+        template = "%s at %#lx is not in a live allocation on device %ld"
+        return fail(EINVAL, template, name, span.first, region.device)
     elif last.memory_type == CU_MEMORYTYPE_DEVICE:
         return fail(EINVAL, "%s at %#lx runs from host memory into a GPU's", name, span.first)
     else:
-        side.memory = CPU_ONLY if first.memory_type or last.memory_type else PAGEABLE
+        region.kind = CPU_ONLY if first.memory_type or last.memory_type else PAGEABLE
     return True
+
+
+@compiled
+def _validate(regions: Region, count: int, ordinal: int) -> int:
+    # Any GPU's context will do to ask whether an address is the host's.
+    if not enter(GPUS.by_ordinal[GPUS.last_opened if ordinal == HOST else ordinal].context):
+        return FAILED
+    passed = 0
+    while passed < count and _classify(regions[passed]):
+        passed += 1
+    return DONE if leave(passed == count) else FAILED
+
+
+@compiled
+def _allocation_end(address: int, ordinal: int) -> int:
+    """In a reserved range this is the end of one mapped piece, since the next may be missing or read-only."""
+    start, size = local(Word), local(Word)
+    if not enter(GPUS.by_ordinal[ordinal].context):
+        return 0
+    is_known = driver.cuMemGetAddressRange(start, size, address) == driver.CUDA_SUCCESS
+    return start.value + size.value if leave(True) and is_known and start.value <= address else 0
+
+
+def memory_operations() -> MemoryOperations:
+    return MemoryOperations(
+        validate=address_of(_validate),
+        allocation_end=address_of(_allocation_end),
+        find_owner=address_of(_find_owner),
+    )

@@ -2,33 +2,43 @@
 
 from typing import Annotated
 
-from offload.core.transfer import Transfer
-from offload.native import Struct, Word, helper, libc, local, size_of
+from offload.native import Pointer, Struct, Word, address_of, at, helper, libc, local, size_of
+from offload.transfer.blocks import Block
+from offload.transfer.builder import BlockBuilder
 
 from . import driver
 from .driver import CU_EVENT_DISABLE_TIMING, CU_STREAM_NON_BLOCKING, PINNED_FOR_EVERY_GPU, TOP_PRIORITY
 
 RING_SLOTS = 4
 SLOT_BYTES = 4 << 20
-MAX_PARTS = 256
+MAX_CHUNKS = 256  # in one slot
+
+
+class Legs(Struct):
+    """For each chunk in a slot, the copy into the slot and the copy out of it."""
+
+    packs: Annotated[list[Block], MAX_CHUNKS]
+    unpacks: Annotated[list[Block], MAX_CHUNKS]
+    builders: Annotated[list[BlockBuilder], 2 * MAX_CHUNKS]  # they hold those blocks' layouts
 
 
 class Slot(Struct):
-    """One chunk's worth of staging. Each part is allocated when it is first needed."""
+    """Room for one chunk of a large block, or for many small blocks. It is allocated at first need."""
 
     pinned: int
     scratch: int  # as much again in the GPU's memory
     event: int
-    legs: int  # the address of the Transfers into the slot, followed by those out of it
-    parts: int  # how many of each the present chunk has
+    legs: Pointer[Legs]
+    # What it holds at present.
+    chunks: int
     nbytes: int
-    stream: int  # that the present chunk runs on
+    stream: int
     has_event: bool
     by_gpu_alone: bool
 
 
 class Ring(Struct):
-    mutex: libc.Mutex
+    mutex: libc.Mutex  # held for the whole of a copy that uses the ring
     streams: Annotated[list[int], 2]
     slots: Annotated[list[Slot], RING_SLOTS]
 
@@ -53,8 +63,8 @@ def is_ready(ring: Ring, slot: Slot) -> bool:
         ring.streams[number] = ring.streams[number] or new_stream()
     slot.event = slot.event or _made(driver.cuEventCreate(new, CU_EVENT_DISABLE_TIMING), new)
     slot.pinned = slot.pinned or _made(driver.cuMemHostAlloc(new, SLOT_BYTES, PINNED_FOR_EVERY_GPU), new)
-    slot.legs = slot.legs or libc.malloc(2 * MAX_PARTS * size_of(Transfer))
-    return 0 not in (ring.streams[0], ring.streams[1], slot.event, slot.pinned, slot.legs)
+    slot.legs = at(Legs, address_of(slot.legs) or libc.malloc(size_of(Legs)))
+    return 0 not in (ring.streams[0], ring.streams[1], slot.event, slot.pinned, address_of(slot.legs))
 
 
 @helper

@@ -1,195 +1,236 @@
-"""Which route a checked Transfer takes. The thresholds are in `tuning`."""
+"""Which route a batch of validated Blocks takes. The thresholds are in `tuning`."""
 
-from offload.core.boxes import packed_size
-from offload.core.contract import note_route
-from offload.core.pool import POOL
-from offload.core.transfer import (
+from offload.device.contract import ExecutionPolicy
+from offload.hostcopy.pool import POOL
+from offload.native import Struct, Text, compiled, helper, inline
+from offload.transfer.blocks import (
     HOST,
     WIDE_ROW,
-    Side,
-    Transfer,
-    byte_count,
+    Block,
     cross_axis,
+    fills_device_with_narrow_rows,
     has_one_source_row,
     regular_rank,
     repeats_pattern,
 )
-from offload.native import Text, compiled, helper
+from offload.transfer.layouts import DST, SRC, byte_count, packed_size, row_bytes, stride
 
-from .gpus import Gpu
+from .gpus import Gpu, gpu_for
 from .kernels.rows import LONGEST_PATTERN, SKEWED
 from .launch import can_launch, has_many_pages, missing_kernel
 from .pitched import pitched_rank
-from .pointers import CPU_ONLY, DEVICE, PAGEABLE, PINNED
+from .pointers import CPU_ONLY, DEVICE, PAGEABLE, PINNED, farther_kind
 from .shapes import first_tile_kernel, unit_for
 from .tuning import TUNING
 
-# In a batch, the greatest of its Transfers' routes serves them all.
-AUTO, KERNEL, STAGED_ON_GPU, STAGED, DRIVER, FILL, DECLINE = range(7)
+AUTO = 0  # only as `TUNING.preferred_route`
+DRIVER = 1  # the driver's own copies; see `pitched`
+KERNEL = 2  # see `launch`
+FILL = 3  # the kernel that carries its pattern in its parameters
+STAGED = 4  # through pinned slots, which threads pack or unpack; see `staging`
+STAGED_ON_GPU = 5  # the same, but the GPU does the threads' part too
+DECLINE = 6  # left to the dispatcher's fallbacks, or to a worker that may wait
+
 BY_NAME = {"auto": AUTO, "driver": DRIVER, "kernel": KERNEL, "staged": STAGED}
+_NAMES = {DRIVER: "driver", KERNEL: "kernel", FILL: "kernel", STAGED: "staged", STAGED_ON_GPU: "staged"}
 
 
-@helper
-def is_between_gpus(transfer: Transfer) -> bool:
-    dst, src = transfer.dst.ordinal, transfer.src.ordinal
-    return dst != src and min(dst, src) >= 0
+class Reason(Struct):
+    """Why a route was chosen, for `explain`."""
+
+    text: Text
 
 
-@compiled
-def wasteful_bytes(transfer: Transfer) -> int:
-    """What crosses the bus, if a kernel would reach the host in small, split or repeated pieces; else 0."""
-    nbytes, unit, width = byte_count(transfer), unit_for(transfer), transfer.extent[0]
-    transposes = cross_axis(transfer, transfer.src) != 0
-    has_quick_tiles = width >= TUNING.bus_tile_item and first_tile_kernel(transfer) >= 0
-    if transposes and transfer.src.memory < DEVICE and not has_quick_tiles:
-        return nbytes // width * max(width, TUNING.smallest_read)
-    # The ends of skewed rows are written byte by byte.
-    is_piecemeal = (
-        transfer.dst.memory < DEVICE and transfer.rank > 1 if unit == SKEWED else unit < TUNING.bus_unit
-    )
-    return nbytes if is_piecemeal or transposes or packed_size(transfer) < nbytes else 0
-
-
-@compiled
-def _take(route: int, transfer: Transfer, reason: Text) -> int:
-    if route in (KERNEL, FILL):
-        note_route(transfer, "kernel", reason)
-    elif route == DRIVER:
-        note_route(transfer, "driver", reason)
-    elif route != DECLINE:
-        note_route(transfer, "staged", reason)
-    elif is_between_gpus(transfer):
-        note_route(transfer, "relay", reason)
-    else:
-        note_route(transfer, "rows", reason)
+@inline
+def _because(route: int, reason: Reason, text: Text) -> int:
+    reason.text = text
     return route
 
 
 @helper
-def _longest_run(transfer: Transfer, side: Side) -> int:
+def is_between_gpus(block: Block) -> bool:
+    dst, src = block.dst.region.ordinal, block.src.region.ordinal
+    return dst != src and min(dst, src) >= 0
+
+
+@helper
+def _has_host_side(block: Block) -> bool:
+    return HOST in (block.dst.region.ordinal, block.src.region.ordinal)
+
+
+@compiled
+def wasteful_bytes(block: Block) -> int:
+    """What crosses the bus, if a kernel would reach the host in small, split or repeated pieces; else 0."""
+    nbytes, unit, width = byte_count(block.layout), unit_for(block), row_bytes(block.layout)
+    transposes = cross_axis(block, SRC) != 0
+    reads_host = block.src.region.kind < DEVICE
+    if transposes and reads_host and not (width >= TUNING.bus_tile_item and first_tile_kernel(block) >= 0):
+        return nbytes // width * max(width, TUNING.smallest_read)
+    if unit == SKEWED:  # the ends of such rows are written byte by byte
+        is_piecemeal = block.dst.region.kind < DEVICE and block.layout.rank > 1
+    else:
+        is_piecemeal = unit < TUNING.bus_unit
+    return nbytes if is_piecemeal or transposes or packed_size(block.layout) < nbytes else 0
+
+
+@helper
+def _longest_run(block: Block, side: int) -> int:
     """How many of one side's bytes are adjacent, whatever the other side does."""
-    run, grew = transfer.extent[0], True
+    run, grew = row_bytes(block.layout), True
     while grew:
         grew = False
-        for axis in range(1, regular_rank(transfer)):
-            if abs(side.stride[axis]) == run and transfer.extent[axis] > 1:
-                run, grew = run * transfer.extent[axis], True
+        for number in range(1, regular_rank(block)):
+            axis = block.layout.axes[number]
+            if abs(stride(axis, side)) == run and axis.extent > 1:
+                run, grew = run * axis.extent, True
     return run
 
 
 @helper
-def _choose_for_pinned(transfer: Transfer, is_one_call: bool) -> int:
-    is_upload, nbytes = transfer.src.ordinal == HOST, byte_count(transfer)
-    host = transfer.src if is_upload else transfer.dst
-    run, has_many_threads = _longest_run(transfer, host), POOL.size >= TUNING.many_threads
-    is_wasteful = wasteful_bytes(transfer) >= TUNING.wasteful_bytes
-    is_near = abs(host.stride[1]) < TUNING.driver_pitch
-    if is_upload:
+def _choose_for_pinned(reason: Reason, block: Block, is_one_call: bool, policy: ExecutionPolicy) -> int:
+    layout, host = block.layout, SRC if block.src.region.ordinal == HOST else DST
+    nbytes, run, has_many_threads = (
+        byte_count(layout),
+        _longest_run(block, host),
+        POOL.size >= TUNING.many_threads,
+    )
+    is_wasteful = wasteful_bytes(block) >= TUNING.wasteful_bytes
+    is_near = layout.rank == 1 or abs(stride(layout.axes[1], host)) < TUNING.driver_pitch
+    if host == SRC:
         is_narrow = has_many_threads and run < (WIDE_ROW if is_wasteful else TUNING.narrow_upload)
-        # The engine leaves all of the GPU's cores to the kernels that run beside a queued copy.
-        least_bytes = TUNING.trickle_bytes if transfer.is_queued and is_near else TUNING.driver_upload_bytes
-        suits_driver = nbytes >= least_bytes and transfer.extent[0] >= TUNING.driver_upload_width
+        # The copy engine leaves all the multiprocessors to the kernels that run beside a queued copy.
+        least_bytes = TUNING.trickle_bytes if policy.is_queued and is_near else TUNING.driver_upload_bytes
+        suits_driver = nbytes >= least_bytes and row_bytes(layout) >= TUNING.driver_upload_width
     else:
         is_narrow = run < (TUNING.narrow_download if has_many_threads else TUNING.narrow_download_alone)
-        suits_driver = transfer.extent[0] >= WIDE_ROW and is_near
+        suits_driver = row_bytes(layout) >= WIDE_ROW and is_near
 
     if is_narrow and nbytes // run >= TUNING.narrow_rows:
-        return _take(STAGED, transfer, "the bus is slow for narrow rows, so threads pack them")
+        return _because(STAGED, reason, "the bus is slow for narrow rows, so threads pack them")
     if is_one_call and suits_driver:
-        return _take(DRIVER, transfer, "wide rows of pinned memory")
+        return _because(DRIVER, reason, "wide rows of pinned memory")
     if is_wasteful:
-        return _take(
-            STAGED_ON_GPU, transfer, "it crosses the bus in the host's order, and the GPU rearranges it"
+        return _because(
+            STAGED_ON_GPU, reason, "it crosses the bus in the host's order, and the GPU rearranges it"
         )
-    return _take(KERNEL, transfer, "the GPU reaches pinned memory directly")
+    return _because(KERNEL, reason, "the GPU reaches pinned memory directly")
 
 
 @helper
-def _has_few_rows(transfer: Transfer) -> bool:
+def _has_few_rows(block: Block) -> bool:
     """Pageable rows that are adjacent on the GPU are always quicker packed, and moved by one flat copy."""
-    if min(transfer.dst.memory, transfer.src.memory) != PAGEABLE:
-        return transfer.extent[1] <= TUNING.few_rows
-    on_gpu = transfer.src if transfer.dst.memory == PAGEABLE else transfer.dst
-    return transfer.extent[1] <= TUNING.few_pageable_rows and on_gpu.stride[1] != transfer.extent[0]
+    rows = block.layout.axes[1]
+    if farther_kind(block) != PAGEABLE:
+        return rows.extent <= TUNING.few_rows
+    pitch_on_gpu = rows.src_stride if block.dst.region.kind == PAGEABLE else rows.dst_stride
+    return rows.extent <= TUNING.few_pageable_rows and pitch_on_gpu != row_bytes(block.layout)
 
 
 @helper
-def _choose_by_speed(transfer: Transfer, is_alone: bool) -> int:
+def _choose_by_speed(reason: Reason, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
     """For memory that every route can serve, but for the kernel if it is pageable."""
-    lesser_memory, nbytes = min(transfer.dst.memory, transfer.src.memory), byte_count(transfer)
-    crosses_bus = lesser_memory < DEVICE and HOST in (transfer.dst.ordinal, transfer.src.ordinal)
-    is_one_call = is_alone and pitched_rank(transfer) == transfer.rank
-    if (
-        is_one_call
-        and transfer.rank == 1
-        and (lesser_memory != PAGEABLE or nbytes <= TUNING.small_flat_bytes)
-    ):
-        return _take(DRIVER, transfer, "a flat copy")
-    if not crosses_bus:
-        return _take(KERNEL, transfer, "both sides are in the GPU's reach")
-    if is_one_call and transfer.rank == 2 and nbytes <= TUNING.small_bytes and _has_few_rows(transfer):
-        return _take(DRIVER, transfer, "a small block of few rows")
-    if lesser_memory == PAGEABLE:
-        return _take(STAGED, transfer, "pageable memory goes through pinned slots")
-    return _choose_for_pinned(transfer, is_one_call)
+    kind, nbytes, rank = farther_kind(block), byte_count(block.layout), block.layout.rank
+    is_one_call = is_alone and pitched_rank(block) == rank
+    if is_one_call and rank == 1 and (kind != PAGEABLE or nbytes <= TUNING.small_flat_bytes):
+        return _because(DRIVER, reason, "a flat copy")
+    if kind >= DEVICE or not _has_host_side(block):
+        return _because(KERNEL, reason, "both sides are in the GPU's reach")
+    if is_one_call and rank == 2 and nbytes <= TUNING.small_bytes and _has_few_rows(block):
+        return _because(DRIVER, reason, "a small block of few rows")
+    if kind == PAGEABLE:
+        return _because(STAGED, reason, "pageable memory goes through pinned slots")
+    return _choose_for_pinned(reason, block, is_one_call, policy)
 
 
-@compiled
-def choose_route(gpu: Gpu, transfer: Transfer, is_alone: bool) -> int:
-    """`is_alone` is False in a batch, which a call of the driver for each block would slow down."""
-    is_flat, preferred = transfer.rank == 1, TUNING.preferred_route
-    lesser_memory = min(transfer.dst.memory, transfer.src.memory)
-    if is_between_gpus(transfer):
-        if is_flat or preferred == DRIVER or (transfer.extent[0] >= WIDE_ROW and pitched_rank(transfer) > 1):
-            return _take(DRIVER, transfer, "two GPUs")
-        return _take(DECLINE, transfer, "narrow rows between two GPUs are packed, moved flat and unpacked")
-    if lesser_memory == CPU_ONLY:
-        route = STAGED if can_launch(gpu, transfer) or (is_flat and is_alone) else DECLINE
-        return _take(route, transfer, "the host memory is only partly pinned, or for reading")
-    if not can_launch(gpu, transfer):
-        return _take(DRIVER, transfer, "kernels are not loaded, or cannot reach the memory")
+@helper
+def _suits_fill_kernel(gpu: Gpu, block: Block, policy: ExecutionPolicy) -> bool:
+    """The kernel writes scattered items byte by byte, but spares a queue the threads that staging needs."""
+    return (
+        row_bytes(block.layout) <= LONGEST_PATTERN
+        and block.src.region.kind == PAGEABLE
+        and (has_one_source_row(block) if policy.is_queued else repeats_pattern(block))
+        and can_launch(gpu, block)
+        and TUNING.preferred_route in (AUTO, KERNEL)
+    )
 
-    # The fill kernel writes scattered items byte by byte, but spares a queue the threads that staging needs.
-    is_pattern = has_one_source_row(transfer) if transfer.is_queued else repeats_pattern(transfer)
-    is_short_pattern = is_pattern and transfer.extent[0] <= LONGEST_PATTERN
-    if is_alone and is_short_pattern and transfer.src.memory == PAGEABLE and preferred in (AUTO, KERNEL):
-        return _take(FILL, transfer, "a short pattern travels with the kernel")
-    can_stage = HOST in (transfer.dst.ordinal, transfer.src.ordinal)
+
+@helper
+def _choose_for_block(reason: Reason, gpu: Gpu, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
+    """`is_alone` is False in a batch, which a driver call or a launch for each block would slow down."""
+    is_flat, kind, preferred = block.layout.rank == 1, farther_kind(block), TUNING.preferred_route
+    if is_between_gpus(block):
+        if (
+            is_flat
+            or preferred == DRIVER
+            or (row_bytes(block.layout) >= WIDE_ROW and pitched_rank(block) > 1)
+        ):
+            return _because(DRIVER, reason, "two GPUs")
+        return _because(DECLINE, reason, "narrow rows between two GPUs are packed, moved flat and unpacked")
+    if is_alone and _suits_fill_kernel(gpu, block, policy):
+        return _because(FILL, reason, "a short pattern travels with the kernel")
+    if is_alone and policy.may_wait and fills_device_with_narrow_rows(block):
+        return _because(DECLINE, reason, "the fill kernel cannot take it")
+    if kind == CPU_ONLY:
+        route = STAGED if can_launch(gpu, block) or (is_flat and is_alone) else DECLINE
+        return _because(route, reason, "the host memory is only partly pinned, or for reading")
+    if not can_launch(gpu, block):
+        return _because(DRIVER, reason, "kernels are not loaded, or cannot reach the memory")
     if (
         preferred == DRIVER
-        or (preferred == STAGED and can_stage)
-        or (preferred == KERNEL and lesser_memory >= PINNED)
+        or (preferred == STAGED and _has_host_side(block))
+        or (preferred == KERNEL and kind >= PINNED)
     ):
-        return _take(preferred, transfer, "OFFLOAD_NVPTX_ROUTE asks for it")
-    return _choose_by_speed(transfer, is_alone)
+        return _because(preferred, reason, "OFFLOAD_NVPTX_ROUTE asks for it")
+    return _choose_by_speed(reason, block, is_alone, policy)
 
 
 @helper
-def route_for(gpu: Gpu, transfer: Transfer, is_alone: bool) -> int:
-    """The check has chosen already, but as if the Transfer were alone."""
-    return transfer.choice if is_alone else choose_route(gpu, transfer, False)
-
-
-@helper
-def _needs_threads(transfer: Transfer) -> bool:
+def _needs_threads(block: Block) -> bool:
     """A kernel would take ten times as long, and milliseconds, to write so many rows to the host."""
-    is_tight = (
-        transfer.dst.ordinal == HOST and transfer.rank > 1 and transfer.dst.stride[1] <= TUNING.tight_pitch
-    )
-    return is_tight and byte_count(transfer) // transfer.extent[0] >= TUNING.tight_rows
+    layout = block.layout
+    is_download = block.dst.region.ordinal == HOST
+    is_tight = is_download and layout.rank > 1 and layout.axes[1].dst_stride <= TUNING.tight_pitch
+    return is_tight and byte_count(layout) // row_bytes(layout) >= TUNING.tight_rows
 
 
 @helper
-def route_on_stream(gpu: Gpu, transfer: Transfer, is_alone: bool, insists: bool) -> int:
-    """A route on which the host never waits, or DECLINE. If the caller `insists`, a slower one will do."""
-    route = route_for(gpu, transfer, is_alone)
+def _without_waiting(route: int, gpu: Gpu, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
+    """What to do in place of the best route when the host must not wait. Staging always waits."""
+    if gpu.context != gpu.primary_context:  # a custom context's work cannot go on the primary one's streams
+        return DECLINE
     if route == FILL:
         return FILL
-    if min(transfer.dst.memory, transfer.src.memory) < PINNED:
+    if farther_kind(block) < PINNED:
         return DECLINE
     if route == DRIVER and is_alone:
         return DRIVER
-    # Listing pages in memory waits for the last list's launch, and loading a kernel may wait for all.
-    is_best = route == KERNEL and not has_many_pages(transfer) and missing_kernel(gpu, transfer) < 0
-    will_do = insists and can_launch(gpu, transfer) and not (route == STAGED and _needs_threads(transfer))
-    return KERNEL if is_best or will_do else DECLINE
+    # Listing many pages waits for the launch that read the last list, and loading a kernel may wait for all.
+    if route == KERNEL and not has_many_pages(block) and missing_kernel(gpu, block) < 0:
+        return KERNEL
+    will_do = can_launch(gpu, block) and not (route == STAGED and _needs_threads(block))
+    return KERNEL if policy.prefers_stream and will_do else DECLINE
+
+
+@compiled
+def choose_route(reason: Reason, gpu: Gpu, blocks: Block, count: int, policy: ExecutionPolicy) -> int:
+    """One route for all the blocks."""
+    is_alone, shared = count == 1, KERNEL
+    for number in range(count):
+        route = _choose_for_block(reason, gpu, blocks[number], is_alone, policy)
+        if not policy.may_wait:
+            route = _without_waiting(route, gpu, blocks[number], is_alone, policy)
+        if is_alone:
+            return route
+        # The driver copies one block at a time, which the dispatcher can arrange as well as we can.
+        if route in (DRIVER, DECLINE):
+            return DECLINE
+        # Staging can copy whatever a kernel can, and threads can pack whatever the GPU can.
+        if route == STAGED or (route == STAGED_ON_GPU and shared == KERNEL):
+            shared = route
+    return shared
+
+
+def explain(block: Block) -> tuple[str | None, str]:
+    reason = Reason()
+    route = choose_route(reason, gpu_for(block), block, 1, ExecutionPolicy(may_wait=True))
+    return _NAMES.get(route), reason.text.decode()

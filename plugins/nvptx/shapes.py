@@ -1,20 +1,11 @@
-"""Laying a block out over a kernel's threads."""
+"""Laying a block out over a kernel's threads. The `shape_` functions reorder their chunk's axes."""
 
-from offload.core.boxes import ceil_div
-from offload.core.transfer import (
-    Transfer,
-    byte_count,
-    cross_axis,
-    first_byte,
-    is_paged,
-    normalise,
-    regular_rank,
-    repeats_pattern,
-    swap_axes,
-)
 from offload.native import address_of, compiled, helper, move_bytes
+from offload.transfer.blocks import Block, cross_axis, is_paged, regular_rank, repeats_pattern
+from offload.transfer.builder import BlockBuilder, normalise, swap_axes
+from offload.transfer.layouts import DST, SRC, Axis, byte_count, ceil_div, row_bytes
 
-from .kernels.axes import THREADS, UNITS, Axis
+from .kernels.axes import THREADS, UNITS, GridAxis
 from .kernels.rows import (
     FILL_WORD,
     SKEWED,
@@ -25,30 +16,23 @@ from .kernels.rows import (
     most_repeats,
 )
 from .kernels.tiles import TILE_FORMS, TileShape, tile_along, tile_items
-from .pointers import DEVICE, PINNED
 from .tuning import TUNING
 
 
 @helper
-def _aligned_unit(transfer: Transfer) -> int:
+def _aligned_unit(block: Block) -> int:
     """The widest access that every row's start and length allow."""
-    bits = UNITS[-1] | transfer.extent[0] | first_byte(transfer.dst) | first_byte(transfer.src)
-    for axis in range(1, transfer.rank):
-        bits |= transfer.dst.stride[axis] | transfer.src.stride[axis]
+    bits = UNITS[-1] | row_bytes(block.layout) | block.dst.address | block.src.address
+    for number in range(1, block.layout.rank):
+        bits |= block.layout.axes[number].dst_stride | block.layout.axes[number].src_stride
     return bits & -bits
 
 
 @compiled
-def unit_for(transfer: Transfer) -> int:
-    unit = _aligned_unit(transfer)
-    return SKEWED if unit < TUNING.skewed_below_unit and transfer.extent[0] >= TUNING.skewed_width else unit
-
-
-@helper
-def should_trickle(box: Transfer) -> bool:
-    is_across_bus = PINNED <= min(box.dst.memory, box.src.memory) < DEVICE
+def unit_for(block: Block) -> int:
+    unit = _aligned_unit(block)
     return (
-        box.is_queued != 0 and is_across_bus and not is_paged(box) and byte_count(box) >= TUNING.trickle_bytes
+        SKEWED if unit < TUNING.skewed_below_unit and row_bytes(block.layout) >= TUNING.skewed_width else unit
     )
 
 
@@ -61,34 +45,33 @@ def _ceil_log2(number: int) -> int:
 
 
 @compiled
-def _set_axis(axis: Axis, extent: int, dst_stride: int, src_stride: int) -> None:
+def _set_axis(axis: GridAxis, extent: int, dst_stride: int, src_stride: int) -> None:
     axis.extent, axis.dst_stride, axis.src_stride = extent, dst_stride, src_stride
     axis.shift = 31 + _ceil_log2(extent)
     axis.magic = ceil_div(1 << axis.shift, extent)
 
 
 @helper
-def _take_axis(axis: Axis, box: Transfer, number: int, step: int = 1) -> None:
-    _set_axis(
-        axis, ceil_div(box.extent[number], step), step * box.dst.stride[number], step * box.src.stride[number]
-    )
+def _take_axis(grid_axis: GridAxis, axis: Axis, step: int = 1) -> None:
+    _set_axis(grid_axis, ceil_div(axis.extent, step), step * axis.dst_stride, step * axis.src_stride)
 
 
 @compiled
-def _spread_rows(shape: RowShape, box: Transfer) -> None:
+def _spread_rows(shape: RowShape, chunk: BlockBuilder, busy_threads: int) -> None:
     """Complete a shape whose unit and first axis are set.
 
-    Threads repeat along the outermost axis; or, in a transposing copy, where their reads are neighbours.
+    A thread takes several steps only once `busy_threads` have work. It takes them along the outermost axis;
+    or, in a transposing copy, along the one where its reads are neighbours.
     """
-    shape.width, shape.rank = box.extent[0], regular_rank(box) - 1
-    cross = cross_axis(box, box.src)
+    shape.width, shape.rank = row_bytes(chunk.layout), regular_rank(chunk.block) - 1
+    cross = cross_axis(chunk.block, SRC)
     if cross:
-        swap_axes(box, cross, shape.rank)
+        swap_axes(chunk, cross, shape.rank)
     for number in range(1, shape.rank):
-        _take_axis(shape.axes[number], box, number)
+        _take_axis(shape.axes[number], chunk.layout.axes[number])
     row = shape.axes[0]
     if shape.rank:
-        _take_axis(shape.repeated, box, shape.rank)
+        _take_axis(shape.repeated, chunk.layout.axes[shape.rank])
     elif shape.unit == SKEWED:  # its threads must know their place in the row
         shape.rank = 1
         _set_axis(shape.repeated, 1, 0, 0)
@@ -99,48 +82,44 @@ def _spread_rows(shape: RowShape, box: Transfer) -> None:
     for number in range(shape.rank):
         inner *= shape.axes[number].extent
     steps = shape.repeated.extent
-    busy_threads = THREADS if should_trickle(box) else TUNING.busy_threads
     shape.repeats = repeats = min(1 + inner * steps // busy_threads, most_repeats(shape.unit))
-    # Enough lanes that a group of threads covers adjacent memory at each step.
+    # Enough neighbours share the steps that a thread block covers adjacent memory at each of them.
     shape.lane_bits = _ceil_log2(min(ceil_div(THREADS, inner), ceil_div(steps, repeats)))
     shape.threads = inner * (ceil_div(steps, repeats << shape.lane_bits) << shape.lane_bits)
 
 
 @helper
-def shape_rows(shape: RowShape, box: Transfer) -> None:
-    shape.unit = unit = unit_for(box)
+def shape_rows(shape: RowShape, chunk: BlockBuilder, busy_threads: int) -> None:
+    shape.unit = unit = unit_for(chunk.block)
     if unit == SKEWED:
-        _set_axis(shape.axes[0], ceil_div(box.extent[0] + SKEWED_WORD - 1, SKEWED_WORD), 0, 0)
+        _set_axis(shape.axes[0], ceil_div(row_bytes(chunk.layout) + SKEWED_WORD - 1, SKEWED_WORD), 0, 0)
     else:
-        _take_axis(shape.axes[0], box, 0, unit)
-    _spread_rows(shape, box)
+        _take_axis(shape.axes[0], chunk.layout.axes[0], unit)
+    _spread_rows(shape, chunk, busy_threads)
 
 
 @helper
-def shape_pages(block: PagedBlock, box: Transfer) -> None:
-    shape_rows(block.shape, box)
-    _set_axis(block.page, block.shape.threads, 0, 0)
-    block.threads = block.shape.threads * box.extent[box.rank - 1]
+def shape_pages(parameter: PagedBlock, chunk: BlockBuilder) -> None:
+    shape_rows(parameter.shape, chunk, TUNING.busy_threads)
+    _set_axis(parameter.page, parameter.shape.threads, 0, 0)
+    parameter.threads = parameter.shape.threads * chunk.layout.axes[chunk.layout.rank - 1].extent
 
 
 @helper
-def shape_fill(block: FillBlock, box: Transfer) -> None:
-    """`box` has one source row."""
-    period, pattern, room = (
-        box.extent[0],
-        address_of(block.pattern),
-        address_of(block.shape) - address_of(block.pattern),
-    )
+def shape_fill(parameter: FillBlock, chunk: BlockBuilder) -> None:
+    """The chunk has one source row, which is copied into the parameter."""
+    block, period, pattern = chunk.block, row_bytes(chunk.layout), address_of(parameter.pattern)
+    room = address_of(parameter.shape) - pattern
     for start in range(0, min(period + 3 * 8, room), period):
-        move_bytes(pattern + start, first_byte(box.src), min(period, room - start))
-    _set_axis(block.period, period, 0, 0)
-    if repeats_pattern(box):
-        box.src.stride[1] = period  # so that the repeats merge into the row
-    normalise(box, box.dst)
-    block.dst, block.shape.unit = first_byte(box.dst), FILL_WORD
-    overhang = 0 if _aligned_unit(box) == FILL_WORD else FILL_WORD - 1
-    _set_axis(block.shape.axes[0], ceil_div(box.extent[0] + overhang, FILL_WORD), 0, FILL_WORD)
-    _spread_rows(block.shape, box)
+        move_bytes(pattern + start, block.src.address, min(period, room - start))
+    _set_axis(parameter.period, period, 0, 0)
+    if repeats_pattern(block):
+        chunk.layout.axes[1].src_stride = period  # so that the repeats merge into the row
+    normalise(chunk, DST)
+    parameter.dst, parameter.shape.unit = block.dst.address, FILL_WORD
+    overhang = 0 if _aligned_unit(block) == FILL_WORD else FILL_WORD - 1
+    _set_axis(parameter.shape.axes[0], ceil_div(row_bytes(chunk.layout) + overhang, FILL_WORD), 0, FILL_WORD)
+    _spread_rows(parameter.shape, chunk, TUNING.busy_threads)
 
 
 @helper
@@ -161,32 +140,27 @@ def _best_form(unit: int, along: int, across: int) -> int:
 
 
 @compiled
-def first_tile_kernel(transfer: Transfer) -> int:
+def first_tile_kernel(block: Block) -> int:
     """Where the kernels for a transposing copy's items start in OPTIONAL_KERNELS; -1 if none suit it."""
-    cross, unit = cross_axis(transfer, transfer.src), transfer.extent[0]
-    if (
-        not cross
-        or is_paged(transfer)
-        or byte_count(transfer) < TUNING.tile_bytes
-        or _aligned_unit(transfer) != unit
-    ):
+    layout, cross, unit = block.layout, cross_axis(block, SRC), row_bytes(block.layout)
+    if not cross or is_paged(block) or byte_count(layout) < TUNING.tile_bytes or _aligned_unit(block) != unit:
         return -1
-    along, across = transfer.extent[1], transfer.extent[cross]
+    along, across = layout.axes[1].extent, layout.axes[cross].extent
     covered = _tile_count(unit, _best_form(unit, along, across), along, across) * tile_items(unit)
     return _ceil_log2(unit) * TILE_FORMS if 100 * along * across >= TUNING.tile_percent * covered else -1
 
 
 @helper
-def shape_tiles(shape: TileShape, box: Transfer) -> int:
+def shape_tiles(shape: TileShape, chunk: BlockBuilder) -> int:
     """Returns the form of tile."""
-    swap_axes(box, 2, cross_axis(box, box.src))
-    unit = box.extent[0]
-    best = _best_form(unit, box.extent[1], box.extent[2])
-    shape.dst, shape.src, shape.rank = first_byte(box.dst), first_byte(box.src), box.rank - 1
-    _take_axis(shape.along, box, 1)
-    _take_axis(shape.across, box, 2)
-    _take_axis(shape.axes[0], box, 2, tile_items(unit) // tile_along(unit, best))
-    _take_axis(shape.axes[1], box, 1, tile_along(unit, best))
-    for number in range(3, box.rank):
-        _take_axis(shape.axes[number - 1], box, number)
+    swap_axes(chunk, 2, cross_axis(chunk.block, SRC))
+    axes, unit = chunk.layout.axes, row_bytes(chunk.layout)
+    best = _best_form(unit, axes[1].extent, axes[2].extent)
+    shape.dst, shape.src, shape.rank = chunk.block.dst.address, chunk.block.src.address, chunk.layout.rank - 1
+    _take_axis(shape.along, axes[1])
+    _take_axis(shape.across, axes[2])
+    _take_axis(shape.axes[0], axes[2], tile_items(unit) // tile_along(unit, best))
+    _take_axis(shape.axes[1], axes[1], tile_along(unit, best))
+    for number in range(3, chunk.layout.rank):
+        _take_axis(shape.axes[number - 1], axes[number])
     return best

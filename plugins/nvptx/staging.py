@@ -1,8 +1,8 @@
 """The `staged` route: chunks cross the bus through a ring of pinned slots.
 
-Threads pack one chunk while the GPU scatters those before it, or the reverse. A chunk keeps the host's
-axis order, so that any transposing falls to the GPU, and only the block's own bytes cross the bus. Each
-chunk makes up to three moves:
+Threads pack one slot while the GPU scatters those before it, or the reverse. A chunk keeps the host's axis
+order, so that any transposing falls to the GPU, and only the block's own bytes cross the bus. Each chunk
+makes up to three moves:
 
     host array <-- host leg --> pinned slot <-- hop --> scratch <-- GPU leg --> device array
 
@@ -10,161 +10,154 @@ The hop is there only when the GPU leg would use the bus badly; otherwise that l
 When the host array is itself pinned and in order, the GPU does the host leg too, straight to the scratch.
 """
 
-from offload.core.boxes import Split, ceil_div, packed_size, plan_split, take_box, via_buffer
-from offload.core.contract import DECLINED, DONE, FAILED
-from offload.core.mover import move
-from offload.core.transfer import (
-    HOST,
-    Side,
-    Transfer,
-    clone_into,
-    normalise,
-    place,
-    set_row,
-)
-from offload.core.tuning import HOST_TUNING
-from offload.native import Struct, address_of, at, compiled, helper, libc, local
+from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
+from offload.hostcopy.mover import move
+from offload.hostcopy.tuning import HOST_TUNING
+from offload.native import Pointer, Struct, compiled, copy_struct, helper, libc, local, static
+from offload.transfer.blocks import HOST, Block, Region, Side
+from offload.transfer.builder import BlockBuilder, begin, begin_from, normalise, place_in
+from offload.transfer.chunks import Split, plan_split, take_chunk, via_buffer
+from offload.transfer.layouts import DST, SRC, ceil_div, packed_size
 
 from . import driver
 from .driver import ok
 from .gpus import Gpu, finish
 from .launch import enqueue
 from .pointers import DEVICE, RING_SLOT
-from .ring import MAX_PARTS, RING_SLOTS, SLOT_BYTES, Ring, Slot, has_scratch, is_ready
+from .ring import MAX_CHUNKS, RING_SLOTS, SLOT_BYTES, Ring, Slot, has_scratch, is_ready
 from .routes import wasteful_bytes
 from .tuning import TUNING
 
-_PART_ALIGNMENT = 128
+_CHUNK_ALIGNMENT = 128
+
+
+class _SlotMemory(Struct):
+    """The Regions of every slot. Our own memory needs no validation, so only their kinds are ever read."""
+
+    pinned: Region
+    scratch: Region
+
+
+_SLOT_MEMORY = static(_SlotMemory)
+_SLOT_MEMORY.pinned.kind, _SLOT_MEMORY.scratch.kind = RING_SLOT, DEVICE
 
 
 class _Feed(Struct):
-    """Cuts Transfers into boxes, and deals them out chunk by chunk."""
+    """Cuts Blocks into chunks, and deals those out slot by slot."""
 
+    policy: Pointer[ExecutionPolicy]
     is_upload: bool
     by_gpu_alone: bool
     streaming: bool
-    chunk_bytes: int
-    transfers: int
+    slot_bytes: int  # how much of each slot to fill
+    blocks: Pointer[Block]
     count: int
-    number: int  # of the Transfer that `current` came from
-    box_number: int
-    current: Transfer
+    number: int  # of the Block that `current` came from
+    chunk_number: int
+    current: BlockBuilder  # in the host's axis order
     split: Split
 
 
 @helper
 def _open_next(feed: _Feed) -> None:
     feed.number += 1
-    feed.box_number = 0
+    feed.chunk_number = 0
     if feed.number < feed.count:
-        current = feed.current
-        clone_into(current, at(Transfer, feed.transfers)[feed.number])
-        host = current.src if feed.is_upload else current.dst
-        normalise(current, host)
-        plan_split(feed.split, current, host, feed.chunk_bytes)
+        host = SRC if feed.is_upload else DST
+        begin_from(feed.current, feed.blocks[feed.number])
+        normalise(feed.current, host)
+        plan_split(feed.split, feed.current.block, host, feed.slot_bytes)
 
 
 @helper
 def _aligned(nbytes: int) -> int:
-    return ceil_div(nbytes, _PART_ALIGNMENT) * _PART_ALIGNMENT
-
-
-@helper
-def _packs(slot: Slot) -> Transfer:
-    return at(Transfer, slot.legs)
-
-
-@helper
-def _unpacks(slot: Slot) -> Transfer:
-    return at(Transfer, slot.legs)[MAX_PARTS]
+    return ceil_div(nbytes, _CHUNK_ALIGNMENT) * _CHUNK_ALIGNMENT
 
 
 @helper
 def _deal(slot: Slot, feed: _Feed) -> None:
-    slot.parts = slot.nbytes = 0
-    box = local(Transfer)
-    while feed.number < feed.count and slot.parts < MAX_PARTS:
-        take_box(box, feed.current, feed.split, feed.box_number)
-        start = _aligned(slot.nbytes)
-        if slot.parts and start + packed_size(box) > feed.chunk_bytes:
+    """Give a free slot as many of the next chunks as fit in it."""
+    slot.chunks = slot.nbytes = 0
+    chunk, legs = local(BlockBuilder), slot.legs
+    while feed.number < feed.count and slot.chunks < MAX_CHUNKS:
+        take_chunk(chunk, feed.current.block, feed.split, feed.chunk_number)
+        start, nbytes = _aligned(slot.nbytes), packed_size(chunk.layout)
+        if slot.chunks and start + nbytes > feed.slot_bytes:
             return
-        pack, unpack = _packs(slot)[slot.parts], _unpacks(slot)[slot.parts]
-        via_buffer(pack, unpack, box, HOST, slot.pinned + start)
-        pack.dst.memory = unpack.src.memory = RING_SLOT
-        slot.parts, slot.nbytes = slot.parts + 1, start + packed_size(box)
-        feed.box_number += 1
-        if feed.box_number == feed.split.count:
+        pack, unpack = legs.builders[2 * slot.chunks], legs.builders[2 * slot.chunks + 1]
+        via_buffer(pack, unpack, chunk.block, _SLOT_MEMORY.pinned, slot.pinned + start)
+        copy_struct(legs.packs[slot.chunks], pack.block)
+        copy_struct(legs.unpacks[slot.chunks], unpack.block)
+        slot.chunks, slot.nbytes = slot.chunks + 1, start + nbytes
+        feed.chunk_number += 1
+        if feed.chunk_number == feed.split.count:
             _open_next(feed)
 
 
 @helper
 def _move_to_scratch(slot: Slot, side: Side) -> None:
-    side.origin, side.memory = side.origin + slot.scratch - slot.pinned, DEVICE
+    place_in(side, _SLOT_MEMORY.scratch, side.address - slot.pinned + slot.scratch)
 
 
 @helper
 def _point_at_scratch(slot: Slot, packs: bool, unpacks: bool) -> None:
-    for number in range(slot.parts):
+    for number in range(slot.chunks):
         if packs:
-            _move_to_scratch(slot, _packs(slot)[number].dst)
+            _move_to_scratch(slot, slot.legs.packs[number].dst)
         if unpacks:
-            _move_to_scratch(slot, _unpacks(slot)[number].src)
+            _move_to_scratch(slot, slot.legs.unpacks[number].src)
 
 
 @helper
-def _hop(gpu: Gpu, slot: Slot, is_upload: bool) -> bool:
-    hop = local(Transfer)
-    place(hop.dst, HOST, slot.pinned)
-    place(hop.src, HOST, slot.pinned)
-    hop.dst.memory = hop.src.memory = RING_SLOT
-    _move_to_scratch(slot, hop.dst if is_upload else hop.src)
-    set_row(hop, _aligned(slot.nbytes))
-    hop.is_queued = _packs(slot).is_queued
-    return enqueue(gpu, hop, 1, slot.stream)
+def _hop(gpu: Gpu, slot: Slot, feed: _Feed) -> bool:
+    hop = local(BlockBuilder)
+    begin(hop, _aligned(slot.nbytes))
+    place_in(hop.block.dst, _SLOT_MEMORY.pinned, slot.pinned)
+    place_in(hop.block.src, _SLOT_MEMORY.pinned, slot.pinned)
+    _move_to_scratch(slot, hop.block.dst if feed.is_upload else hop.block.src)
+    return enqueue(gpu, hop.block, 1, slot.stream, feed.policy)
 
 
 @helper
-def _wants_hop(slot: Slot, gpu_legs: Transfer) -> bool:
+def _wants_hop(slot: Slot, gpu_legs: Block) -> bool:
     wasteful = 0
-    for number in range(slot.parts):
+    for number in range(slot.chunks):
         wasteful += wasteful_bytes(gpu_legs[number])
     return wasteful >= TUNING.wasteful_bytes and has_scratch(slot)
 
 
 @compiled
-def _start_chunk(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bool:
-    """Deal a chunk into a free slot, pack it if that is the threads' part, and queue the GPU's part."""
+def _start_slot(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bool:
+    """Deal chunks into a free slot, pack them if that is the threads' part, and queue the GPU's part."""
     slot.by_gpu_alone = feed.by_gpu_alone and has_scratch(slot)
     _deal(slot, feed)
-    packs, unpacks, is_upload = _packs(slot), _unpacks(slot), feed.is_upload
-    hops = not slot.by_gpu_alone and _wants_hop(slot, unpacks if is_upload else packs)
-    # A second stream fills the gaps between chunks. Plain downloads do without, to arrive in order.
-    slot.stream = stream = ring.streams[turn % 2 if hops or is_upload or slot.by_gpu_alone else 0]
+    packs, unpacks, count, policy = slot.legs.packs[0], slot.legs.unpacks[0], slot.chunks, feed.policy
+    hops = not slot.by_gpu_alone and _wants_hop(slot, unpacks if feed.is_upload else packs)
+    # A second stream fills the gaps between slots. Plain downloads do without, so that they arrive in order.
+    slot.stream = stream = ring.streams[turn % 2 if hops or feed.is_upload or slot.by_gpu_alone else 0]
 
     if slot.by_gpu_alone:
         _point_at_scratch(slot, True, True)
-        started = enqueue(gpu, packs, slot.parts, stream) and enqueue(gpu, unpacks, slot.parts, stream)
-    elif is_upload:
+        started = enqueue(gpu, packs, count, stream, policy) and enqueue(gpu, unpacks, count, stream, policy)
+    elif feed.is_upload:
         _point_at_scratch(slot, False, hops)
-        move(packs, slot.parts, False, False)
-        started = not hops or _hop(gpu, slot, True)
-        started = started and enqueue(gpu, unpacks, slot.parts, stream)
+        move(packs, count, False, False)
+        started = (not hops or _hop(gpu, slot, feed)) and enqueue(gpu, unpacks, count, stream, policy)
     else:
         _point_at_scratch(slot, hops, False)
-        started = enqueue(gpu, packs, slot.parts, stream)
-        started = started and (not hops or _hop(gpu, slot, False))
-    slot.has_event = feed.number < feed.count  # for the last chunk, its stream will do
+        started = enqueue(gpu, packs, count, stream, policy) and (not hops or _hop(gpu, slot, feed))
+    slot.has_event = feed.number < feed.count  # for the last slot, waiting for its stream will do
     return started and (not slot.has_event or ok(driver.cuEventRecord(slot.event, stream), "cuEventRecord"))
 
 
 @helper
-def _finish_chunk(slot: Slot, feed: _Feed) -> bool:
+def _finish_slot(slot: Slot, feed: _Feed) -> bool:
     if slot.has_event:
         arrived = ok(driver.cuEventSynchronize(slot.event), "cuEventSynchronize")
     else:
         arrived = finish(slot.stream, True)
     if arrived and not (feed.is_upload or slot.by_gpu_alone):
-        move(_unpacks(slot), slot.parts, feed.streaming, False)
+        move(slot.legs.unpacks[0], slot.chunks, feed.streaming, False)
     return arrived
 
 
@@ -176,34 +169,33 @@ def _run_ring(gpu: Gpu, ring: Ring, feed: _Feed) -> int:
             slot = ring.slots[started % RING_SLOTS]
             if not is_ready(ring, slot):
                 return DECLINED
-            if not _start_chunk(gpu, ring, slot, feed, started):
+            if not _start_slot(gpu, ring, slot, feed, started):
                 return FAILED
             started += 1
         else:
-            if not _finish_chunk(ring.slots[finished % RING_SLOTS], feed):
+            if not _finish_slot(ring.slots[finished % RING_SLOTS], feed):
                 return FAILED
             finished += 1
     return DONE
 
 
 @compiled
-def copy_staged(gpu: Gpu, transfers: Transfer, count: int, by_gpu_alone: bool) -> int:
+def copy_staged(gpu: Gpu, blocks: Block, count: int, by_gpu_alone: bool, policy: ExecutionPolicy) -> int:
     """Copy between the host and `gpu`, in one direction. It declines if there is no memory for the ring."""
     nbytes = 0
     for number in range(count):
-        nbytes += packed_size(transfers[number]) + _PART_ALIGNMENT
+        nbytes += packed_size(blocks[number].layout) + _CHUNK_ALIGNMENT
     feed = local(_Feed)
-    feed.is_upload, feed.by_gpu_alone = transfers.src.ordinal == HOST, by_gpu_alone
+    feed.policy, feed.is_upload, feed.by_gpu_alone = policy, blocks.src.region.ordinal == HOST, by_gpu_alone
     feed.streaming = nbytes >= HOST_TUNING.streaming_bytes
-    chunk_bytes = max(ceil_div(nbytes, TUNING.chunks), TUNING.smallest_chunk)
-    feed.chunk_bytes = min(chunk_bytes, SLOT_BYTES)
-    feed.transfers, feed.count, feed.number = address_of(transfers), count, -1
+    feed.slot_bytes = min(max(ceil_div(nbytes, TUNING.chunks), TUNING.smallest_chunk), SLOT_BYTES)
+    feed.blocks, feed.count, feed.number = blocks, count, -1
     _open_next(feed)
 
     ring = gpu.upload if feed.is_upload else gpu.download
     libc.pthread_mutex_lock(ring.mutex)
     outcome = _run_ring(gpu, ring, feed)
-    if outcome != DONE:  # chunks may still be in flight
+    if outcome != DONE:  # slots may still be in flight, and the next copy would overwrite them
         for number in range(2):
             finish(ring.streams[number], False)
     libc.pthread_mutex_unlock(ring.mutex)

@@ -1,27 +1,20 @@
-"""The plugin's side of queues: copies started on a stream, and events as marks.
-
-Queues' streams are in the primary context, like callers' own.
-"""
+"""The plugin's streams and events, for queues. They are all in the primary context, like callers' own."""
 
 from errno import EINVAL
 
-from offload.core.contract import DECLINED, DONE, FAILED, StreamOperations
 from offload.core.errors import fail
-from offload.core.transfer import Transfer
-from offload.native import Word, address_of, compiled, helper, libc, local, words
+from offload.device.contract import DECLINED, DONE, FAILED, StreamOperations
+from offload.native import HalfWord, Word, address_of, compiled, helper, libc, local, words
 
 from . import driver
 from .driver import CU_EVENT_DISABLE_TIMING, CUDA_ERROR_NOT_READY, ok
-from .gpus import GPUS, SPARE_EVENTS, Gpu, enter, gpu_for, leave, outcome_on_leaving, wait_for
-from .launch import enqueue, enqueue_fill, prepare_kernels
-from .pitched import enqueue_by_driver
-from .routes import AUTO, DECLINE, DRIVER, FILL, route_on_stream
+from .gpus import CACHED_EVENTS, GPUS, Gpu, enter, leave, outcome_on_leaving, wait_for
 
 
 @compiled
-def _admit(ordinal: int, stream: int) -> int:
-    """Waiting for a stream, or for an event on it, would spoil its capture."""
-    status = local(Word)
+def _check_stream(ordinal: int, stream: int) -> int:
+    """Refuse a stream that is being captured. Waiting for it, or for an event on it, would spoil that."""
+    status = local(HalfWord)
     status.value = driver.CU_STREAM_CAPTURE_STATUS_NONE
     if not enter(GPUS.by_ordinal[ordinal].primary_context):
         return FAILED
@@ -34,52 +27,31 @@ def _admit(ordinal: int, stream: int) -> int:
 
 
 @compiled
-def _wait(ordinal: int, stream: int) -> int:
+def _synchronise_stream(ordinal: int, stream: int) -> int:
     return DONE if wait_for(GPUS.by_ordinal[ordinal], stream) else FAILED
 
 
 @helper
-def _start(gpu: Gpu, transfers: Transfer, count: int, stream: int, route: int) -> int:
-    if route == DRIVER:
-        return enqueue_by_driver(transfers, stream)
-    if route == FILL:
-        return DONE if enqueue_fill(gpu, transfers, stream) else FAILED
-    prepare_kernels(gpu, transfers, count)
-    return DONE if enqueue(gpu, transfers, count, stream, False) else FAILED
-
-
-@compiled
-def _enqueue(transfers: Transfer, count: int, stream: int, insists: bool) -> int:
-    gpu, route = gpu_for(transfers), AUTO
-    for number in range(count):
-        route = max(route, route_on_stream(gpu, transfers[number], count == 1, insists))
-        # A custom context's kernels cannot run on the primary one's streams.
-        if route == DECLINE or gpu.context != gpu.primary_context:
-            return DECLINED
-    return outcome_on_leaving(_start(gpu, transfers, count, stream, route)) if enter(gpu.context) else FAILED
-
-
-@helper
 def _take_event(event: Word, gpu: Gpu) -> bool:
-    spare = gpu.spare_events
-    libc.pthread_mutex_lock(spare.mutex)
-    event.value = words(spare.handles)[spare.count - 1] if spare.count else 0
-    spare.count = max(spare.count - 1, 0)
-    libc.pthread_mutex_unlock(spare.mutex)
+    cache = gpu.event_cache
+    libc.pthread_mutex_lock(cache.mutex)
+    event.value = words(cache.handles)[cache.count - 1] if cache.count else 0
+    cache.count = max(cache.count - 1, 0)
+    libc.pthread_mutex_unlock(cache.mutex)
     return event.value != 0 or ok(driver.cuEventCreate(event, CU_EVENT_DISABLE_TIMING), "cuEventCreate")
 
 
 @compiled
-def _unmark(event: int, ordinal: int) -> int:
-    """A stream that follows the event is not affected when it is recorded again, or destroyed."""
-    spare = GPUS.by_ordinal[ordinal].spare_events
-    libc.pthread_mutex_lock(spare.mutex)
-    spare.handles = spare.handles or libc.malloc(8 * SPARE_EVENTS)
-    is_kept = spare.handles != 0 and spare.count < SPARE_EVENTS
+def _release_event(event: int, ordinal: int) -> int:
+    """A stream that already waits for the event is not affected when that is recorded again, or destroyed."""
+    cache = GPUS.by_ordinal[ordinal].event_cache
+    libc.pthread_mutex_lock(cache.mutex)
+    cache.handles = cache.handles or libc.malloc(8 * CACHED_EVENTS)
+    is_kept = cache.handles != 0 and cache.count < CACHED_EVENTS
     if is_kept:
-        words(spare.handles)[spare.count] = event
-        spare.count += 1
-    libc.pthread_mutex_unlock(spare.mutex)
+        words(cache.handles)[cache.count] = event
+        cache.count += 1
+    libc.pthread_mutex_unlock(cache.mutex)
     if not is_kept:
         driver.cuEventDestroy(event)
     return DONE
@@ -91,26 +63,26 @@ def _record(event: Word, ordinal: int, stream: int) -> int:
         return FAILED
     if ok(driver.cuEventRecord(event.value, stream), "cuEventRecord"):
         return DONE
-    _unmark(event.value, ordinal)
+    _release_event(event.value, ordinal)
     return FAILED
 
 
 @compiled
-def _mark(event: Word, ordinal: int, stream: int) -> int:
+def _record_event(event: Word, ordinal: int, stream: int) -> int:
     if not enter(GPUS.by_ordinal[ordinal].primary_context):
         return FAILED
     return outcome_on_leaving(_record(event, ordinal, stream))
 
 
 @compiled
-def _follow(event: int, ordinal: int, stream: int) -> int:
+def _wait_for_event(event: int, ordinal: int, stream: int) -> int:
     if not enter(GPUS.by_ordinal[ordinal].primary_context):
         return FAILED
     return DONE if leave(ok(driver.cuStreamWaitEvent(stream, event, 0), "cuStreamWaitEvent")) else FAILED
 
 
 @compiled
-def _reach(event: int, ordinal: int, may_wait: bool) -> int:
+def _query_event(event: int, ordinal: int, may_wait: bool) -> int:
     if not enter(GPUS.by_ordinal[ordinal].primary_context):
         return FAILED
     if may_wait:
@@ -123,11 +95,10 @@ def _reach(event: int, ordinal: int, may_wait: bool) -> int:
 
 def stream_operations() -> StreamOperations:
     return StreamOperations(
-        admit=address_of(_admit),
-        wait=address_of(_wait),
-        enqueue=address_of(_enqueue),
-        mark=address_of(_mark),
-        follow=address_of(_follow),
-        reach=address_of(_reach),
-        unmark=address_of(_unmark),
+        check_stream=address_of(_check_stream),
+        synchronise_stream=address_of(_synchronise_stream),
+        record_event=address_of(_record_event),
+        wait_for_event=address_of(_wait_for_event),
+        query_event=address_of(_query_event),
+        release_event=address_of(_release_event),
     )

@@ -1,6 +1,6 @@
 """The thresholds by which routes, chunks and kernels are chosen, as measured on an H100 over PCIe 5."""
 
-from offload.core.tuning import KiB, MiB
+from offload.hostcopy.tuning import KiB, MiB
 from offload.native import Struct, static
 
 
@@ -27,8 +27,9 @@ class _Tuning(Struct):
     driver_pitch: int = 1 * MiB
     engine_bytes: int = 1 * MiB  # for a flat part of a larger job
 
-    # Queued copies across the bus, which the caller's kernels should be able to run beside. A full grid that
-    # waits for the bus stops those; a few groups of threads, with this much under way, are as quick.
+    # Queued copies across the bus. A kernel that reads or writes host memory occupies the multiprocessors
+    # while it waits for PCIe, and so delays the caller's kernels. A `trickle` kernel has only a dozen or two
+    # thread blocks, and with this many bytes in flight it is as quick as a full grid.
     trickle_bytes: int = 512 * KiB  # a smaller launch is soon over
     upload_in_flight: int = 192 * KiB
     download_in_flight: int = 128 * KiB

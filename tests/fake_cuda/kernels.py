@@ -47,7 +47,7 @@ class _CpuEmitter(Emitter):
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.parameter_bytes, self._state = function.args[:2]
         blocks_x, blocks_y, threads = (Value(self.builder, argument) for argument in function.args[2:])
-        with self.loop(0, blocks_y) as self.block_y, self.loop(0, blocks_x) as self.block_x:
+        with self.loop(0, blocks_y) as self.thread_block_y, self.loop(0, blocks_x) as self.thread_block_x:
             for phase in kernel.phases:
                 with self.loop(0, threads) as self.thread:
                     phase(self)

@@ -6,12 +6,14 @@ from offload.native import Struct
 
 from .emitter import Emitter, Value, Variable
 
-THREADS = 256
+THREADS = 256  # in a thread block
 UNITS = (1, 2, 4, 8, 16)  # the sizes of a load or a store
 LAUNCH_LIMIT = 1 << 30  # bytes in one launch's block, so that every count fits in 31 bits
 
 
-class Axis(Struct):
+class GridAxis(Struct):
+    """An axis as a kernel gets it, with its extent ready for division: a GPU has no instruction for that."""
+
     extent: int
     magic: int  # n // extent == n * magic >> shift, for n below 2**31
     shift: int
@@ -19,7 +21,7 @@ class Axis(Struct):
     src_stride: int
 
 
-Axes = Annotated[list[Axis], 32]  # more than a normalised block within the limit can have
+GridAxes = Annotated[list[GridAxis], 32]  # more than a normalised block within the limit can have
 
 
 def divide(number: Value, axis: Any) -> tuple[Value, Value]:
@@ -27,7 +29,7 @@ def divide(number: Value, axis: Any) -> tuple[Value, Value]:
     return quotient, (number - quotient * axis.extent).assume_32_bits()
 
 
-def locate(k: Emitter, shape: Any, number: Value, dst: Value, src: Value) -> tuple[Value, Value, Value]:
+def unravel(k: Emitter, shape: Any, number: Value, dst: Value, src: Value) -> tuple[Value, Value, Value]:
     """Count `number` through the shape's axes. Returns what is left of it, and the addresses reached."""
     rest, dst_at, src_at = Variable(number), Variable(dst), Variable(src)
     with k.loop(0, shape.rank) as index:

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import binding, ir
-from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
+
+from offload.native.numba_internals import cgutils, global_compiler_lock
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 _TRIPLE = "nvptx64-nvidia-cuda"
@@ -132,13 +132,13 @@ class Emitter(abc.ABC):
     builder: Any
     parameter_bytes: Any
     thread: Value
-    block_x: Value
-    block_y: Value
+    thread_block_x: Value
+    thread_block_y: Value
     _open_loops = 0
 
     @abc.abstractmethod
     def pointer(self, address: Value, unit: int, is_shared: bool) -> Any:
-        """An LLVM pointer to `unit` aligned bytes of global memory, or of the block's shared memory."""
+        """An LLVM pointer to `unit` aligned bytes of global or shared memory."""
 
     def parameter(self, struct: type, offset: Value | int = 0) -> Any:
         return Parameter(self, struct, offset)
@@ -196,7 +196,7 @@ class GpuEmitter(Emitter):
         function.args[0].attributes.align = 8
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.parameter_bytes = self.builder.bitcast(function.args[0], ir.IntType(8).as_pointer())
-        self.thread, self.block_x, self.block_y = (
+        self.thread, self.thread_block_x, self.thread_block_y = (
             Value(self.builder, self.builder.zext(self._intrinsic(f"read.ptx.sreg.{name}", I32), I64))
             for name in ("tid.x", "ctaid.x", "ctaid.y")
         )

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from offload.native import Struct, helper
 
-from .axes import THREADS, UNITS, Axes, Axis, divide, locate
+from .axes import THREADS, UNITS, GridAxes, GridAxis, divide, unravel
 from .emitter import Emitter, Kernel, Value
 
 SKEWED = 0  # in place of a unit: wide rows at any alignment, moved as aligned words
@@ -32,9 +32,9 @@ class RowShape(Struct):
     threads: int
     repeats: int  # the steps that a thread takes, up to `most_repeats`
     lane_bits: int  # a thread's steps are 2**lane_bits apart, and its neighbours take those between
-    repeated: Axis
+    repeated: GridAxis
     rank: int
-    axes: Axes  # only `rank` of them are stored
+    axes: GridAxes  # only `rank` of them are stored
 
 
 class RowBlock(Struct):
@@ -44,7 +44,7 @@ class RowBlock(Struct):
 
 
 class RowTable(Struct):
-    """Shapes, then a RowBlock for each `block_y`. The `_at` fields are byte offsets into this table."""
+    """Shapes, then a RowBlock for each `thread_block_y`. The `_at` fields are byte offsets into this."""
 
     blocks_at: int
     rest: Annotated[list[int], 511]  # a kernel's parameters may take 4 KiB
@@ -53,7 +53,7 @@ class RowTable(Struct):
 class SingleBlock(Struct):
     dst: int
     src: int
-    turns: int  # for a `trickle` kernel: how many groups of a full grid each of its few stands in for
+    turns: int  # for a `trickle` kernel: how many thread blocks of a full grid each of its few stands in for
     shape: RowShape
 
 
@@ -68,7 +68,7 @@ class PagedBlock(Struct):
     dst: PagedSide
     src: PagedSide
     threads: int
-    page: Axis  # its extent is the threads of one page
+    page: GridAxis  # its extent is the threads of one page
     shape: RowShape
 
 
@@ -76,7 +76,7 @@ class FillBlock(Struct):
     """Here a step's `dst` is its row's first byte, and its `src` the word's distance along the row."""
 
     dst: int
-    period: Axis
+    period: GridAxis
     pattern: Annotated[list[int], LONGEST_PATTERN // 8 + 3]  # repeated to the end, so any phase has a word
     shape: RowShape
 
@@ -90,8 +90,8 @@ class _Step:
 
 def _steps(k: Emitter, shape: Any, unit: int, rest: Value, dst: Value, src: Value) -> list[_Step]:
     axis, lane_bits, repeats = shape.repeated, shape.lane_bits, shape.repeats
-    group = rest >> lane_bits << lane_bits
-    first = (group * repeats + rest - group).assume_32_bits()
+    lane_zero = rest >> lane_bits << lane_bits
+    first = (lane_zero * repeats + rest - lane_zero).assume_32_bits()
     count = k.select(first < axis.extent, (axis.extent - 1 - first >> lane_bits) + 1, 0)
     count = k.select(count < repeats, count, repeats)
     dst, src = dst + first * axis.dst_stride, src + first * axis.src_stride
@@ -141,40 +141,45 @@ def _move(k: Emitter, shape: Any, unit: int, thread: Value, place: tuple[Value, 
 
 
 def _move_any_unit(k: Emitter, shape: Any, thread: Value, dst: Value, src: Value) -> None:
-    place = locate(k, shape, thread, dst, src)
+    place = unravel(k, shape, thread, dst, src)
     for unit in (SKEWED, *UNITS):
         with k.when(shape.unit.equals(unit)):
             _move(k, shape, unit, thread, place)
 
 
 def _copy_blocks(k: Emitter) -> None:
-    block = k.parameter(RowBlock, k.parameter(RowTable).blocks_at)[k.block_y]
+    block = k.parameter(RowBlock, k.parameter(RowTable).blocks_at)[k.thread_block_y]
     shape = k.parameter(RowShape, block.shape_at)
-    thread = k.block_x * THREADS + k.thread
+    thread = k.thread_block_x * THREADS + k.thread
     with k.when(thread < shape.threads):
         _move_any_unit(k, shape, thread, block.dst, block.src)
 
 
-def _copy_group(k: Emitter, unit: int, group: Value) -> None:
+def _copy_share(k: Emitter, unit: int, thread_block: Value) -> None:
+    """Copy what one thread block of a full grid would."""
     block = k.parameter(SingleBlock)
-    thread = group * THREADS + k.thread
+    thread = thread_block * THREADS + k.thread
     with k.when(thread < block.shape.threads):
-        _move(k, block.shape, unit, thread, locate(k, block.shape, thread, block.dst, block.src))
+        _move(k, block.shape, unit, thread, unravel(k, block.shape, thread, block.dst, block.src))
 
 
 def _copy_single_block(k: Emitter, *, unit: int) -> None:
-    _copy_group(k, unit, k.block_x)
+    _copy_share(k, unit, k.thread_block_x)
 
 
 def _trickle(k: Emitter, *, unit: int) -> None:
-    """The groups work far apart: a slot's neighbouring bytes are in one core's cache, which is slow alone."""
+    """The thread blocks work far apart from each other.
+
+    Neighbouring bytes of a staging slot were packed by one CPU core and are still in its cache, and one
+    core's cache cannot feed the bus at full speed.
+    """
     turns = k.parameter(SingleBlock).turns
     with k.loop(0, turns) as turn:
-        _copy_group(k, unit, k.block_x * turns + turn)
+        _copy_share(k, unit, k.thread_block_x * turns + turn)
 
 
 def _copy_pages(k: Emitter) -> None:
-    block, thread = k.parameter(PagedBlock), k.block_x * THREADS + k.thread
+    block, thread = k.parameter(PagedBlock), k.thread_block_x * THREADS + k.thread
     with k.when(thread < block.threads):
         page, thread = divide(thread, block.page)
         starts = []
@@ -187,9 +192,9 @@ def _copy_pages(k: Emitter) -> None:
 
 def _fill(k: Emitter) -> None:
     block = k.parameter(FillBlock)
-    shape, thread = block.shape, k.block_x * THREADS + k.thread
+    shape, thread = block.shape, k.thread_block_x * THREADS + k.thread
     with k.when(thread < shape.threads):
-        for step in _steps(k, shape, FILL_WORD, *locate(k, shape, thread, block.dst, thread * 0)):
+        for step in _steps(k, shape, FILL_WORD, *unravel(k, shape, thread, block.dst, thread * 0)):
             start = step.src - (step.dst & FILL_WORD - 1)
             _, phase = divide(k.select(step.exists, start + FILL_WORD * block.period.extent, 0), block.period)
             around = [block.pattern[(phase >> 3) + n] for n in range(3)]

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 
 from offload.native import Struct, helper
 
-from .axes import THREADS, UNITS, Axes, Axis, divide, locate
+from .axes import THREADS, UNITS, GridAxes, GridAxis, divide, unravel
 from .emitter import Emitter, Kernel, Value
 
 
 class TileShape(Struct):
-    """Blocks count through `axes`, of which the first two are the tiles along `across` and `along`."""
+    """Thread blocks count through `axes`, of which the first two are the tiles along `across` and `along`."""
 
     dst: int
     src: int
-    along: Axis  # the destination's fastest
-    across: Axis  # the source's
+    along: GridAxis  # the destination's fastest
+    across: GridAxis  # the source's
     rank: int
-    axes: Axes
+    axes: GridAxes
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class _Tile:
     def _items(self, k: Emitter, is_reading: bool) -> Iterator[tuple[Value, Value, Value]]:
         """This thread's items: the global address, the shared one, and whether it is inside the block."""
         shape = k.parameter(TileShape)
-        _, dst, src = locate(k, shape, k.block_x, shape.dst, shape.src)
-        rest, tile_across = divide(k.block_x, shape.axes[0])
+        _, dst, src = unravel(k, shape, k.thread_block_x, shape.dst, shape.src)
+        rest, tile_across = divide(k.thread_block_x, shape.axes[0])
         _, tile_along = divide(rest, shape.axes[1])
 
         # Neighbouring threads take neighbouring items of the side that this phase touches.

@@ -1,0 +1,1 @@
+"""Devices: the plugin contract, finding and numbering plugins, events, and allocation."""

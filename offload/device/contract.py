@@ -1,0 +1,172 @@
+"""What a plugin provides, in three parts.
+
+`Plugin`         Required: count the devices, allocate, free and copy.
+`MemoryManager`  Optional, for a plugin whose driver knows what each address is.
+`StreamManager`  Optional, for devices that run work in streams.
+
+Each part has Python methods for set-up, and a table of compiled functions for the copy path, which runs
+without the GIL. A plugin sees its own ordinals, with -1 for the host, and never needs a device number.
+"""
+
+import abc
+
+from ..native import Struct
+from ..transfer.blocks import Block
+
+API_VERSION = 1  # of the four methods that a plugin in plain Python has
+
+# What a compiled operation returns. FAILED is 0 because that is what compiled code gets from a function that
+# broke down. Before it returns FAILED, the plugin says why with `errors.fail`.
+FAILED = 0
+DONE = 1
+DECLINED = 2
+
+# What `find_owner` returns in place of an ordinal.
+ELSEWHERE = -2  # the address is not in any memory that the plugin knows
+UNANSWERED = -3  # the plugin failed, and has said why
+
+DLPACK_CPU = 1
+DLPACK_CUDA = 2
+
+
+class ExecutionPolicy(Struct):
+    """When and how a batch is copied. Blocking and queued work differ in nothing else."""
+
+    # The address of a Task that takes the batch over, to copy it later under a policy of the scheduler's.
+    # Only `dispatch/submission.py` reads this; the executor and the plugins never see such a policy.
+    deferred_to: int
+    # A queue has already ordered this copy after the work that it depends on. So it must not wait for the
+    # default stream, and since the caller's kernels may be running, it should leave them room.
+    is_queued: bool
+    # If true, the copy is complete on return. If false, it is only started, on `stream` of `device`, and
+    # whatever cannot be started without a wait is declined.
+    may_wait: bool
+    device: int
+    stream: int
+    # Declining would make the caller wait, so any route that stays on the stream is better, even a slow one.
+    prefers_stream: bool
+
+
+class MemoryOperations(Struct):
+    """The compiled side of a MemoryManager."""
+
+    # (regions, count, ordinal): fail unless each Region lies where it says, and set its `kind`. The device
+    # `ordinal` will touch them; HOST asks only whether host addresses are really the host's.
+    validate: int
+    # (address, ordinal): the address after the allocation that holds this one, or 0 if that is unknown. All
+    # of an allocation must be one kind of memory, with the same rights and no holes.
+    allocation_end: int
+    # (address): its device's ordinal, HOST for pinned memory, ELSEWHERE or UNANSWERED.
+    find_owner: int
+
+
+class StreamOperations(Struct):
+    """The compiled side of a StreamManager. Stream 0 is a device's default one."""
+
+    check_stream: int  # (ordinal, stream): fail if a caller's stream cannot be used now
+    synchronise_stream: int  # (ordinal, stream): return when the stream has finished its work
+    record_event: int  # (result, ordinal, stream): make an event for the work that the stream has now
+    wait_for_event: int  # (event, ordinal, stream): make the stream's later work wait for the event
+    query_event: int  # (event, ordinal, may_wait): DONE once the event's work is, and DECLINED before
+    release_event: int  # (event, ordinal), under the rules of `Plugin.free`
+
+
+class Operations(Struct):
+    """The addresses of a plugin's compiled functions. Those of a part that it lacks are all 0."""
+
+    # (blocks, count, policy), in place of `Plugin.copy`. The blocks are normalised, validated, not empty and
+    # independent. They are all between the same two devices; or, if the policy allows no wait, in any mix of
+    # its device and the host. It may decline at any point, since the fallback writes the same bytes again.
+    copy: int
+    memory: MemoryOperations
+    streams: StreamOperations
+
+
+class Plugin(abc.ABC):
+    """A family of devices. In plain Python it needs `device_count`, `allocate`, `free` and `copy`.
+
+    A method fails by raising, and may be called from several threads at once. `device_name` is optional.
+    The other members are for offload's own plugins, and change without notice.
+    """
+
+    name = ""  # by default the entry point's, or else the class's
+    api_version = API_VERSION  # state the one that you wrote for, to be refused by a release with another
+    capabilities: frozenset[str] = frozenset()  # of "strided", "batch", "fill", "managed", "pinned"
+    dlpack_device_type: int | None = None  # None: addresses are opaque, and each device has its own
+
+    @abc.abstractmethod
+    def device_count(self) -> int:
+        """Raise to say why there are none."""
+
+    @abc.abstractmethod
+    def allocate(self, ordinal: int, nbytes: int) -> int:
+        """The address, from 1 to below 2**62, of `nbytes` new bytes; at least one. `free` gives them back."""
+
+    @abc.abstractmethod
+    def free(self, ordinal: int, address: int) -> None:
+        """The garbage collector may call it on any thread at any time, so it must take no lock."""
+
+    def copy(self, dst_ordinal: int, dst: int, src_ordinal: int, src: int, nbytes: int) -> object:
+        """Copy adjacent bytes, and return when they have arrived. Return NotImplemented to decline."""
+        return NotImplemented
+
+    def device_name(self, ordinal: int) -> str:
+        return f"{self.name} device {ordinal}"
+
+    def open(self, ordinal: int) -> Operations:
+        """It is called before a device's first allocation or copy, and again in a forked child."""
+        return Operations()
+
+    def explain_route(self, block: Block) -> tuple[str | None, str]:
+        """The name of the route that `Operations.copy` would take, or None if it would decline; and why."""
+        return None, "the plugin has only a flat copy"
+
+
+class MemoryManager(abc.ABC):
+    """The part for a plugin that can validate addresses itself, and has managed and pinned memory.
+
+    For any other plugin, the dispatcher keeps a table of its allocations and validates against that.
+    """
+
+    @abc.abstractmethod
+    def allocate_managed(self, ordinal: int, nbytes: int) -> int:
+        """Memory that the host can use too, which `free` gives back."""
+
+    @abc.abstractmethod
+    def allocate_pinned(self, ordinal: int, nbytes: int) -> int:
+        """Host memory that the devices can reach, which `free_pinned` gives back."""
+
+    @abc.abstractmethod
+    def free_pinned(self, ordinal: int, address: int) -> None:
+        """Under the rules of `Plugin.free`."""
+
+    @abc.abstractmethod
+    def owner(self, address: int) -> int | None:
+        """The ordinal of the device that another library's address belongs to."""
+
+    @abc.abstractmethod
+    def synchronise(self, ordinal: int) -> bool:
+        """Wait for all work on the device, under the rules of `Plugin.free`, so that memory can be reused.
+
+        False means that it could not: in a forked child, or after `errors.fail`.
+        """
+
+
+class StreamManager(abc.ABC):
+    """The part that lets a queue start copies on a stream, and order them by events."""
+
+    @abc.abstractmethod
+    def prepare_for_queues(self, ordinal: int) -> None:
+        """Do the set-up that would otherwise make a submission wait."""
+
+    @abc.abstractmethod
+    def create_stream(self, ordinal: int) -> int:
+        """A new stream's handle, which `destroy_stream` gives back."""
+
+    @abc.abstractmethod
+    def destroy_stream(self, ordinal: int, stream: int) -> None:
+        """Under the rules of `Plugin.free`."""
+
+    @abc.abstractmethod
+    def stream_owner(self, stream: int) -> int | None:
+        """The ordinal that a caller's stream belongs to; None for a handle that every device has."""

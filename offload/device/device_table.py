@@ -1,0 +1,73 @@
+"""The table in which compiled code looks devices up. A device's entry is filled in at its first use."""
+
+import os
+from typing import Annotated
+
+from ..core import settings
+from ..core.errors import recording_failure
+from ..hostcopy.pool import POOL
+from ..native import Atomic, Struct, atomic_load, callback, helper, inline, libc, size_of, static
+from ..transfer.blocks import HOST
+from . import registry
+from .contract import Operations
+from .registry import MAX_DEVICES
+
+
+class DeviceEntry(Struct):
+    is_open: Atomic  # set last, and the other fields never change afterwards, so readers take no lock
+    device: int  # -1 under both of the host's numbers
+    ordinal: int
+    plugin: int  # equal for the devices of one plugin
+    space: int
+    operations: Operations
+
+
+class _DeviceTable(Struct):
+    highest_open: int
+    by_number: Annotated[list[DeviceEntry], MAX_DEVICES + 2]  # from -1 to N
+
+
+DEVICE_TABLE = static(_DeviceTable)
+# A forked child opens each device again, which gives its plugin the chance to refuse.
+os.register_at_fork(after_in_child=lambda: libc.memset(DEVICE_TABLE, 0, size_of(_DeviceTable)))
+
+
+def require_open(device: int) -> None:
+    """`open_device`, for callers in Python."""
+    target = registry.target(device)
+    with registry.set_up_lock():
+        entry = entry_of(device)
+        if entry.is_open[0]:
+            return
+        if target.number != device:  # the host's other number
+            require_open(target.number)
+        POOL.size = settings.thread_count()
+        entry.operations = target.plugin.open(target.ordinal)
+        entry.device, entry.ordinal, entry.space = target.number, target.ordinal, target.space
+        entry.plugin = id(target.plugin)
+        DEVICE_TABLE.highest_open = max(DEVICE_TABLE.highest_open, device)
+        entry.is_open[0] = True
+
+
+@callback
+def _open_in_python(device: int) -> bool:
+    with recording_failure():
+        require_open(device)
+        return True
+    return False
+
+
+@inline
+def entry_of(device: int) -> DeviceEntry:
+    return DEVICE_TABLE.by_number[device + 1]
+
+
+@helper
+def is_open(device: int) -> bool:
+    return HOST <= device <= MAX_DEVICES and atomic_load(entry_of(device).is_open) != 0
+
+
+@helper
+def open_device(device: int) -> bool:
+    """Make `entry_of(device)` valid, or fail."""
+    return is_open(device) or _open_in_python(device)

@@ -1,0 +1,103 @@
+"""The one executor. Every copy, single or batched, blocking or queued, is a call of `run`."""
+
+from ..device.allocation import allocate_temporary, free_temporary
+from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
+from ..native import compiled, helper, libc, local
+from ..transfer.batches import Batch
+from ..transfer.blocks import HOST, Block, Region, is_paged
+from ..transfer.builder import BlockBuilder
+from ..transfer.chunks import via_buffer
+from ..transfer.layouts import packed_size
+from .fallbacks import ask_plugin, copy_block, describe_buffer
+from .validation import validate_block
+
+_SMALL_TEMPORARY = 1 << 20  # above it, the host plugin's huge pages repay a call into Python
+
+
+@helper
+def _changes_nothing(block: Block) -> bool:
+    """Whether every byte would be copied onto itself."""
+    for number in range(block.layout.rank):
+        if block.layout.axes[number].dst_stride != block.layout.axes[number].src_stride:
+            return False
+    is_same_place = (
+        block.dst.address == block.src.address and block.dst.region.space == block.src.region.space
+    )
+    return is_same_place and not is_paged(block)
+
+
+@helper
+def _copy_via_temporary(block: Block, policy: ExecutionPolicy) -> bool:
+    """Read all of the source before any of the destination is written."""
+    device, nbytes = block.dst.region.accessor, packed_size(block.layout)
+    small = libc.malloc(nbytes) if device == HOST and nbytes < _SMALL_TEMPORARY else 0
+    temporary = small or allocate_temporary(device, nbytes)
+    if not temporary:
+        return False
+    region, pack, unpack = local(Region), local(BlockBuilder), local(BlockBuilder)
+    describe_buffer(region, device)
+    via_buffer(pack, unpack, block, region, temporary)
+    copied = (
+        validate_block(pack)
+        and validate_block(unpack)
+        and copy_block(pack.block, policy)
+        and copy_block(unpack.block, policy)
+    )
+    if small:
+        libc.free(small)
+    else:
+        free_temporary(device, temporary)
+    return copied
+
+
+@helper
+def _fits_on_stream(batch: Batch, device: int) -> bool:
+    """Whether one device's plugin could copy all of it, with no help from our threads."""
+    for number in range(batch.region_count):
+        region = batch.regions[number]
+        if region.accessor != device or region.device not in (HOST, device):
+            return False
+    return batch.direct_count == batch.count
+
+
+@helper
+def _count_between_same_devices(blocks: Block, most: int) -> int:
+    dst, src = blocks.dst.region.device, blocks.src.region.device
+    for number in range(1, most):
+        if blocks[number].dst.region.device != dst or blocks[number].src.region.device != src:
+            return number
+    return most
+
+
+@helper
+def _copy_together(blocks: Block, count: int, policy: ExecutionPolicy) -> bool:
+    outcome = ask_plugin(blocks, count, policy) if count > 1 else DECLINED
+    if outcome != DECLINED:
+        return outcome == DONE
+    for number in range(count):
+        if not copy_block(blocks[number], policy):
+            return False
+    return True
+
+
+@compiled
+def run(batch: Batch, policy: ExecutionPolicy) -> int:
+    """Copy a validated batch. It is DECLINED only if the policy allows no wait, and the copy needs one.
+
+    Every fallback waits: it reads host memory, calls Python or frees a buffer. So without a wait, the
+    plugin takes the whole batch or none of it.
+    """
+    if not policy.may_wait:
+        if not _fits_on_stream(batch, policy.device):
+            return DECLINED
+        return ask_plugin(batch.blocks, batch.count, policy) if batch.count else DONE
+    start = 0
+    while start < batch.direct_count:
+        count = _count_between_same_devices(batch.blocks[start], batch.direct_count - start)
+        if not _copy_together(batch.blocks[start], count, policy):
+            return FAILED
+        start += count
+    for number in range(batch.direct_count, batch.count):
+        if not (_changes_nothing(batch.blocks[number]) or _copy_via_temporary(batch.blocks[number], policy)):
+            return FAILED
+    return DONE

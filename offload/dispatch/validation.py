@@ -1,0 +1,152 @@
+"""What the dispatcher makes sure of before any byte moves.
+
+`resolve` is for a Block, and asks nobody: it works out each side's Region. `validate` is for Regions, and has
+their plugins confirm that the memory is there. That is the slow step, so a plan's blocks share their Regions.
+"""
+
+from errno import EINVAL
+from typing import Annotated
+
+from ..core.errors import fail
+from ..device.allocation_table import end_in_table, validate_in_table
+from ..device.contract import DONE
+from ..device.device_table import DEVICE_TABLE, entry_of, is_open, open_device
+from ..native import Struct, Text, call, compiled, copy_struct, helper, local, static
+from ..native.libc import PAGE_BYTES, is_unreadable
+from ..transfer.blocks import HOST, ORDINARY, Block, Region, find_span, side_of
+from ..transfer.builder import BlockBuilder
+from ..transfer.layouts import DST, SRC
+
+_KNOWN_PAGES = 4096
+
+
+class _Readable(Struct):
+    """Pages that the system has said can be read. Asking it takes longer than a small copy."""
+
+    pages: Annotated[list[int], _KNOWN_PAGES]
+
+
+_READABLE = static(_Readable)
+
+
+@helper
+def crosses_plugins(block: Block) -> bool:
+    dst, src = block.dst.region.device, block.src.region.device
+    return dst != HOST and src != HOST and entry_of(dst).plugin != entry_of(src).plugin
+
+
+@helper
+def _resolve_region(region: Region, is_written: bool, name: Text) -> bool:
+    if not open_device(region.device):
+        return False
+    entry = entry_of(region.device)
+    region.device, region.ordinal, region.space = entry.device, entry.ordinal, entry.space
+    region.is_written, region.name, region.accessor, region.kind = is_written, name, entry.device, ORDINARY
+    return True
+
+
+@compiled
+def resolve(builder: BlockBuilder) -> bool:
+    """Give a normalised Block two Regions of its own, which cover just its bytes. It opens their devices."""
+    block, dst, src = builder.block, builder.regions[DST], builder.regions[SRC]
+    for side in range(2):
+        region = builder.regions[side]
+        copy_struct(region, side_of(block, side).region)
+        find_span(region.span, block, side)
+        side_of(block, side).region = region
+    if not (_resolve_region(dst, True, "dst") and _resolve_region(src, False, "src")):
+        return False
+    if not crosses_plugins(block):
+        dst.accessor = src.accessor = src.device if dst.device == HOST else dst.device
+    return True
+
+
+@helper
+def _is_in_table(region: Region) -> bool:
+    """An array on the host vouches for itself, and a plugin that validates knows its own arrays."""
+    is_known = region.device == HOST or entry_of(region.device).operations.memory.validate != 0
+    return (is_known and not region.is_bare) or validate_in_table(region)
+
+
+@helper
+def _is_no_devices_memory(region: Region) -> bool:
+    """An open plugin may know a bare host address as device memory, which the host must not touch."""
+    asked = 0
+    for device in range(DEVICE_TABLE.highest_open + 1):
+        if is_open(device) and entry_of(device).operations.memory.validate not in (0, asked):
+            asked = entry_of(device).operations.memory.validate
+            if call(asked, region, 1, HOST) != DONE:
+                return False
+    return True
+
+
+@helper
+def _has_been_readable(address: int) -> bool:
+    page = address // PAGE_BYTES
+    if page <= 0 or (_READABLE.pages[page % _KNOWN_PAGES] != page and is_unreadable(address)):
+        return False
+    _READABLE.pages[page % _KNOWN_PAGES] = page
+    return True
+
+
+@helper
+def _is_host_memory(region: Region) -> bool:
+    """A freed device address, or an opaque device's, would pass for the host's and crash the process."""
+    name, first, last = region.name, region.span.first, region.span.last
+    if region.accessor == HOST and not _is_no_devices_memory(region):
+        return False
+    if not _has_been_readable(first):
+        return fail(EINVAL, "%s at %#lx is neither in host memory nor in a live allocation", name, first)
+    template = "%s, of %ld bytes at %#lx, ends outside host memory"
+    return _has_been_readable(last) or fail(EINVAL, template, name, last + 1 - first, first)
+
+
+@compiled
+def validate(regions: Region, count: int) -> bool:
+    """Fail unless all of each resolved Region lies in memory of its device's.
+
+    Neighbours with the same accessor go to its plugin in one call, which saves a GPU its context switches.
+    """
+    start = 0
+    for number in range(count):
+        region = regions[number]
+        # In a forked child, the devices of a plan from before the fork have yet to be opened.
+        if not (open_device(region.device) and open_device(region.accessor) and _is_in_table(region)):
+            return False
+        if number + 1 == count or regions[number + 1].accessor != region.accessor:
+            accessor = entry_of(region.accessor)
+            ask_plugin = accessor.operations.memory.validate
+            if ask_plugin and call(ask_plugin, regions[start], number + 1 - start, accessor.ordinal) != DONE:
+                return False
+            start = number + 1
+    for number in range(count):
+        if (
+            regions[number].is_bare
+            and regions[number].device == HOST
+            and not _is_host_memory(regions[number])
+        ):
+            return False
+    return True
+
+
+@helper
+def validate_block(builder: BlockBuilder) -> bool:
+    return resolve(builder) and validate(builder.regions[0], 2)
+
+
+@compiled
+def validate_range(device: int, first: int, nbytes: int, is_bare: bool, name: Text) -> bool:
+    """Fail unless the device can read these bytes where they are."""
+    region = local(Region)
+    region.device, region.span.first, region.span.last = device, first, first + nbytes - 1
+    region.is_bare = is_bare
+    return _resolve_region(region, False, name) and validate(region, 1)
+
+
+@helper
+def allocation_end(region: Region) -> int:
+    """The address after the allocation in which a validated Region starts, or 0 if that is unknown."""
+    accessor = entry_of(region.accessor)
+    if accessor.operations.memory.allocation_end:
+        return call(accessor.operations.memory.allocation_end, region.span.first, accessor.ordinal)
+    return end_in_table(region.space, region.span.first)

@@ -1,0 +1,28 @@
+"""`copy` and `fill`, which is a copy from a view that broadcasts."""
+
+from ..device.contract import ExecutionPolicy
+from ..dispatch.submission import execute_block, is_deferred
+from ..native import compiled, helper, local
+from ..transfer.blocks import HOST
+from ..transfer.builder import BlockBuilder
+from ..transfer.views import View, is_empty, pair_views
+
+_BRIEF_BYTES = 128 << 10
+
+
+@helper
+def may_take_long(dst: View, src: View, nbytes: int, policy: ExecutionPolicy) -> bool:
+    """Whether a caller that holds the GIL should release it for a copy of this many bytes.
+
+    For a brief call it should not: taking the GIL back from a busy thread costs far more than the call.
+    """
+    return not is_deferred(policy) and (dst.device != HOST or src.device != HOST or nbytes > _BRIEF_BYTES)
+
+
+@compiled
+def copy_views(dst: View, src: View, policy: ExecutionPolicy) -> bool:
+    """`dst[...] = src`, for items of one size."""
+    builder = local(BlockBuilder)
+    if not pair_views(builder, dst, src):
+        return False
+    return is_empty(builder) or execute_block(builder, dst.stream, src.stream, policy)

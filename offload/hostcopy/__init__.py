@@ -1,0 +1,1 @@
+"""Strided copies within host memory: the mover, its row loops and its pool of threads."""

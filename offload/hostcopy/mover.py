@@ -1,0 +1,147 @@
+"""The threaded strided copy within host memory. It serves the host plugin, and staging for GPUs."""
+
+from ..native import Pointer, Struct, address_of, compiled, copy_struct, fence, helper, libc, local, words
+from ..transfer.blocks import Block, cross_axis, regular_rank
+from ..transfer.builder import BlockBuilder, begin_from, swap_axes
+from ..transfer.chunks import Split, plan_split, take_chunk
+from ..transfer.layouts import DST, SRC, Axis, Layout, byte_count, ceil_div, row_bytes
+from ..transfer.walk import Walk, advance, start_walk
+from .pool import POOL, share_out
+from .rows import Plane, copy_plane, square_side, transpose_plane
+from .tuning import HOST_TUNING
+
+
+@helper
+def _arrange(chunk: BlockBuilder) -> bool:
+    """Bring to axes 1 and 2 the two that the inner loops should take. True asks for them to be tiled."""
+    axes, cross = chunk.layout.axes, cross_axis(chunk.block, SRC)
+    if cross:
+        swap_axes(chunk, 2, cross)
+    longest, few = 1, HOST_TUNING.few_rows
+    if chunk.layout.rank > 2 and axes[1].extent < few and row_bytes(chunk.layout) <= HOST_TUNING.short_width:
+        for number in range(2, regular_rank(chunk.block)):
+            if axes[number].extent >= 2 * axes[longest].extent and axes[longest].extent < few:
+                longest = number
+    if longest > 1:
+        swap_axes(chunk, 2, longest)
+        swap_axes(chunk, 1, 2)
+    return (cross != 0 or longest > 1) and axes[1].extent * axes[2].extent >= HOST_TUNING.smallest_tile
+
+
+@helper
+def _read_axis(loop: Axis, layout: Layout, walk: Walk, number: int) -> None:
+    """An axis that is missing, or is the walk's, becomes a loop of one step."""
+    loop.extent, loop.dst_stride, loop.src_stride = 1, 0, 0
+    if number < walk.first_axis:
+        copy_struct(loop, layout.axes[number])
+
+
+@helper
+def _copy_in_tiles(dst: int, src: int, plane: Plane) -> None:
+    """Use up each cache line of both sides while it is at hand."""
+    inner, outer = plane.inner, plane.outer
+    length, height = inner.extent, outer.extent
+    tile_height = min(height, HOST_TUNING.tile_side)
+    tile_length = HOST_TUNING.tile_side * (HOST_TUNING.tile_side // tile_height)
+    for top in range(0, height, tile_height):
+        for left in range(0, length, tile_length):
+            inner.extent, outer.extent = min(tile_length, length - left), min(tile_height, height - top)
+            to = dst + top * outer.dst_stride + left * inner.dst_stride
+            start = src + top * outer.src_stride + left * inner.src_stride
+            if square_side(plane):
+                transpose_plane(to, start, plane)
+            else:
+                copy_plane(to, start, plane)
+    inner.extent, outer.extent = length, height
+
+
+@compiled
+def _move_chunk(chunk: BlockBuilder, streaming: bool) -> None:
+    """Copy on this thread. It reorders the chunk's axes."""
+    is_tiled, walk, plane = _arrange(chunk), local(Walk), local(Plane)
+    start_walk(walk, chunk.block, 3)
+    plane.width, plane.streaming = row_bytes(chunk.layout), streaming
+    _read_axis(plane.inner, chunk.layout, walk, 1)
+    _read_axis(plane.outer, chunk.layout, walk, 2)
+    while True:
+        if is_tiled:
+            _copy_in_tiles(walk.dst, walk.src, plane)
+        else:
+            copy_plane(walk.dst, walk.src, plane)
+        if not advance(walk, chunk.block):
+            break
+    if streaming:
+        fence()
+
+
+@helper
+def _work_of(layout: Layout) -> int:
+    """The time that a copy takes, as the size of a flat one. Each row pays for the lines around it too."""
+    nbytes, width = byte_count(layout), row_bytes(layout)
+    if layout.rank == 1:
+        return nbytes
+    gap = max(abs(layout.axes[1].dst_stride), abs(layout.axes[1].src_stride)) - width
+    return nbytes + nbytes // width * (8 + min(max(gap, 0), 128))
+
+
+class _Job(Struct):
+    """What the threads share. They number the chunks of all the blocks in one sequence of pieces."""
+
+    blocks: Pointer[Block]
+    count: int
+    piece_ends: int  # the address of a running total of pieces, with an entry for each Block
+    work_per_piece: int
+    streaming: bool
+
+
+@helper
+def _split_for(split: Split, job: _Job, block: Block) -> None:
+    pieces = ceil_div(_work_of(block.layout), job.work_per_piece)
+    plan_split(split, block, DST, ceil_div(byte_count(block.layout), pieces) + 63)
+
+
+@compiled
+def _move_piece(job: _Job, piece: int) -> None:
+    ends = words(job.piece_ends)
+    low, high = 0, job.count - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ends[middle] <= piece else (low, middle)
+    block, split, chunk = job.blocks[low], local(Split), local(BlockBuilder)
+    _split_for(split, job, block)
+    take_chunk(chunk, block, split, piece - (ends[low] - split.count))
+    _move_chunk(chunk, job.streaming)
+
+
+@compiled
+def move(blocks: Block, count: int, streaming: bool, is_cached: bool) -> None:
+    """Copy `count` normalised Blocks that do not depend on each other.
+
+    `streaming` says that the destination is too large to stay in the cache. `is_cached` says that both
+    sides may be in this core's cache, which makes other threads worth less.
+    """
+    work = 0
+    for number in range(count):
+        work += _work_of(blocks[number].layout)
+    threads = min(work // HOST_TUNING.work_per_thread, POOL.size)
+    is_shared = threads > 1 and (work >= HOST_TUNING.cached_work or not is_cached)
+    piece_ends = libc.malloc(8 * count) if is_shared else 0
+    if not piece_ends:
+        whole = local(BlockBuilder)
+        for number in range(count):
+            begin_from(whole, blocks[number])
+            _move_chunk(whole, streaming)
+        return
+
+    job, split = local(_Job), local(Split)
+    job.blocks, job.count, job.piece_ends, job.streaming = blocks, count, piece_ends, streaming
+    share = ceil_div(work, threads)
+    wanted = min(HOST_TUNING.pieces_per_thread, share // HOST_TUNING.work_per_thread)
+    job.work_per_piece = min(ceil_div(share, wanted), HOST_TUNING.largest_piece)
+    pieces = 0
+    for number in range(count):
+        _split_for(split, job, blocks[number])
+        pieces += split.count
+        words(piece_ends)[number] = pieces
+    share_out(address_of(_move_piece), address_of(job), pieces, threads)
+    libc.free(piece_ends)

@@ -1,0 +1,160 @@
+"""Native worker threads that share out the pieces of one job at a time.
+
+The caller works too, and never waits for a worker to arrive: each thread starts on its own share of
+the pieces, then takes what is left of the others'. So a job is done even if every worker is asleep,
+and a caller that finds the pool busy simply works alone. Repeated jobs give each thread the same share,
+which is then still in its cache.
+
+numba's `parallel=True` would not do: its workqueue layer aborts on concurrent calls, and GNU OpenMP
+does not survive a fork.
+"""
+
+import os
+from typing import Annotated
+
+from ..core.settings import MAX_THREADS
+from ..native import (
+    Atomic,
+    Struct,
+    Word,
+    address_of,
+    atomic_add,
+    atomic_exchange,
+    atomic_load,
+    atomic_store,
+    call,
+    compiled,
+    helper,
+    libc,
+    local,
+    size_of,
+    static,
+)
+from ..native.waiting import LINGER_NS, pause, sleep_until_taken
+
+# Each thread wakes this many others, since the system calls would otherwise hold up the caller.
+_FAN_OUT = 3
+
+
+class _ThreadState(Struct):
+    """One thread's share of the job, and what wakes it. Thread 0 is the caller."""
+
+    next_piece: Atomic
+    end_piece: int
+    is_asleep: Atomic
+    wake_up: libc.Semaphore
+    padding: Annotated[list[int], 9]  # keeps the counters of neighbours out of one cache line
+
+
+class _Pool(Struct):
+    size: int  # threads that a job may use, the caller included
+    workers: int
+    function: int
+    job: int
+    threads: int
+    generation: Atomic
+    is_open: Atomic
+    padding: Annotated[list[int], 16]
+    is_taken: Atomic
+    readers: Atomic  # workers that may be looking at the job, which must stay as it is until they have left
+    more_padding: Annotated[list[int], 16]
+    states: Annotated[list[_ThreadState], MAX_THREADS]
+
+
+POOL = static(_Pool)
+
+
+def _forget_threads() -> None:
+    size = POOL.size
+    libc.memset(POOL, 0, size_of(_Pool))
+    POOL.size = size
+
+
+os.register_at_fork(after_in_child=_forget_threads)
+
+
+@helper
+def _wake(state: _ThreadState) -> None:
+    if atomic_load(state.is_asleep) and atomic_exchange(state.is_asleep, 0):
+        libc.sem_post(state.wake_up)
+
+
+@helper
+def _wake_children(number: int) -> None:
+    first = number * _FAN_OUT + 1
+    for child in range(first, min(first + _FAN_OUT, POOL.threads)):
+        _wake(POOL.states[child])
+
+
+@helper
+def _take_pieces(number: int) -> None:
+    for turn in range(POOL.threads):
+        state = POOL.states[(number + turn) % POOL.threads]
+        while atomic_load(state.next_piece) < state.end_piece:
+            piece = atomic_add(state.next_piece, 1)
+            if piece < state.end_piece:
+                call(POOL.function, POOL.job, piece)
+
+
+@helper
+def _sleep(state: _ThreadState, generation: int) -> None:
+    atomic_exchange(state.is_asleep, 1)
+    if atomic_load(POOL.generation) != generation:  # a job came while this thread still looked awake
+        _wake(state)
+    sleep_until_taken(state.wake_up)
+
+
+@compiled
+def _work(number: int) -> int:
+    generation = 0
+    bedtime = libc.clock_ns(libc.CLOCK_MONOTONIC) + LINGER_NS
+    while True:
+        if atomic_load(POOL.generation) != generation:
+            generation = atomic_load(POOL.generation)
+            if number < POOL.threads:
+                _wake_children(number)
+                atomic_add(POOL.readers, 1)
+                # The job may have changed since the last test; only now does it hold still.
+                if atomic_load(POOL.is_open) and number < POOL.threads:
+                    _take_pieces(number)
+                atomic_add(POOL.readers, -1)
+                bedtime = libc.clock_ns(libc.CLOCK_MONOTONIC) + LINGER_NS
+        elif libc.clock_ns(libc.CLOCK_MONOTONIC) < bedtime:
+            pause()
+        else:
+            _sleep(POOL.states[number], generation)
+
+
+@helper
+def _start_workers(wanted: int) -> None:
+    thread = local(Word)
+    while POOL.workers < wanted:
+        number = POOL.workers + 1
+        libc.sem_init(POOL.states[number].wake_up, 0, 0)
+        if libc.pthread_create(thread, 0, address_of(_work), number) != 0:
+            return  # the threads that do exist take the missing ones' shares
+        POOL.workers = number
+
+
+@compiled
+def share_out(function: int, job: int, pieces: int, threads: int) -> None:
+    """Call the function at `function` with `(job, piece)` for every piece, on up to `threads` threads."""
+    threads = min(threads, pieces, POOL.size)
+    if threads < 2 or atomic_exchange(POOL.is_taken, 1):
+        for piece in range(pieces):
+            call(function, job, piece)
+        return
+
+    POOL.function, POOL.job, POOL.threads = function, job, threads
+    for number in range(threads):
+        POOL.states[number].next_piece[0] = pieces * number // threads
+        POOL.states[number].end_piece = pieces * (number + 1) // threads
+    atomic_store(POOL.is_open, 1)
+    atomic_add(POOL.generation, 1)
+    _wake_children(0)
+    _start_workers(threads - 1)
+    _take_pieces(0)
+    atomic_exchange(POOL.is_open, 0)
+    while atomic_load(POOL.readers):
+        pause()
+    atomic_store(POOL.is_taken, 0)

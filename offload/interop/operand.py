@@ -1,0 +1,124 @@
+"""What we know of an array, whichever library it comes from."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..transfer.blocks import HOST
+from ..transfer.layouts import MAX_RANK, SIZE_LIMIT
+from .dtypes import ItemType, field_runs, require_same_type
+
+
+class Operand(NamedTuple):
+    """Compiled code reads the fields by position, and its integers have 64 bits."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    itemsize: int
+    device: int
+    stream: int  # with work that a copy must follow; 0 is the device's default
+    is_writable: bool
+    dtype: ItemType
+    owner: object  # keeps the memory alive
+
+
+operand_of = functools.partial(tuple.__new__, Operand)  # twice as quick as calling the class
+
+
+class OwnArray:
+    """The base of DeviceArray, for the modules beneath it."""
+
+    __slots__ = ("__weakref__", "_operand")
+    _operand: Operand
+
+
+# Compiled code reads a NumPy array's own C struct, which is quicker than building an Operand.
+Described = Operand | np.ndarray[Any, Any]
+Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+
+
+def as_operand(array: Described) -> Operand:
+    if isinstance(array, Operand):
+        return array
+    address, is_writable = array.ctypes.data, array.flags.writeable
+    return Operand(
+        address, array.shape, array.strides, array.itemsize, HOST, 0, is_writable, array.dtype, array
+    )
+
+
+def device_of(array: Described) -> int:
+    return array.device if isinstance(array, Operand) else HOST
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int, order: str = "C") -> tuple[int, ...]:
+    strides = []
+    for length in reversed(shape) if order == "C" else shape:
+        strides.append(itemsize)
+        itemsize *= max(length, 1)
+    return tuple(reversed(strides) if order == "C" else strides)
+
+
+def is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, order: str) -> bool:
+    axes = zip(shape, strides, dense_strides(shape, itemsize, order), strict=True)
+    return 0 in shape or all(length == 1 or stride == dense for length, stride, dense in axes)
+
+
+def is_contiguous(array: Described, orders: str = "CF") -> bool:
+    if isinstance(array, np.ndarray):
+        return any(array.flags[order] for order in orders)  # type: ignore[index]
+    return any(is_dense(array.shape, array.strides, array.itemsize, order) for order in orders)
+
+
+def checked_geometry(
+    shape: int | Iterable[int], strides: Iterable[int] | None, itemsize: int, order: str = "C"
+) -> Geometry:
+    """A caller's shape and strides, as tuples whose every product fits compiled code's integers."""
+    lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    if len(lengths) > MAX_RANK or min(lengths, default=0) < 0:
+        raise ValueError(f"shape {lengths} must have at most {MAX_RANK} lengths, none negative")
+    steps = (
+        dense_strides(lengths, itemsize, order) if strides is None else tuple(map(operator.index, strides))
+    )
+    if len(steps) != len(lengths):
+        raise ValueError(f"strides {steps} do not match shape {lengths}")
+    reach = sum(max(length, 1) * abs(step) for length, step in zip(lengths, steps, strict=True))
+    if max(reach, math.prod(filter(None, lengths)) * max(itemsize, 1)) >= SIZE_LIMIT:
+        raise ValueError(f"shape {lengths} with strides {steps} is too large for any memory")
+    return lengths, steps
+
+
+class _Interface:
+    def __init__(self, operand: Operand, typestr: str) -> None:
+        self.owner = operand.owner
+        self.__array_interface__ = array_interface(operand) | {"typestr": typestr, "descr": [("", typestr)]}
+
+
+def array_interface(operand: Operand) -> dict[str, Any]:
+    """The keys that NumPy's and CUDA's array interfaces share, but for the item type."""
+    data = (operand.address, not operand.is_writable)
+    return {"version": 3, "shape": operand.shape, "strides": operand.strides, "data": data}
+
+
+def as_ndarray(operand: Operand, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """A NumPy view that keeps the owner alive. Reading it crashes unless the memory is the host's."""
+    return np.asarray(_Interface(operand, f"|V{dtype.itemsize}")).view(dtype)
+
+
+def byte_pairs(operation: str, dst: Described, src: Described) -> list[tuple[Described, Described]]:
+    """The pair itself; or, for records with gaps, a pair for each run of fields. The types must be equal."""
+    require_same_type(operation, dst.dtype, src.dtype)
+    if dst.dtype.names is None or field_runs(dst.dtype) == ((0, dst.itemsize),):
+        return [(dst, src)]
+    dst, src = as_operand(dst), as_operand(src)
+    return [
+        (
+            dst._replace(address=dst.address + offset, itemsize=size),
+            src._replace(address=src.address + offset, itemsize=size),
+        )
+        for offset, size in field_runs(dst.dtype) or [(0, 0)]
+    ]

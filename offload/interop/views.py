@@ -1,0 +1,131 @@
+"""Compiled code that reads Python's arrays into Views. All of it needs the GIL."""
+
+import sys
+
+import numpy as np
+
+from ..native import Object, Struct, at, builtin, compiled, helper, local, static, words
+from ..native.cpython import (
+    NPY_ARRAY_WRITEABLE,
+    NPY_NTYPES_LEGACY,
+    NPY_OBJECT,
+    NPY_VOID,
+    Py_BuildValue,
+    Py_DecRef,
+    PyArrayDescr,
+    PyArrayObject,
+    PyLong_AsLongLong,
+    PyObject,
+    PyObject_GetAttr,
+    PyTuple_GetItem,
+    PyTuple_Size,
+    is_instance,
+    is_int,
+    is_tuple,
+    tuple_int,
+)
+from ..transfer.blocks import HOST
+from ..transfer.views import View
+from .operand import Operand, OwnArray
+from .tensors import read_tensor_quickly
+
+_ADDRESS, _SHAPE, _STRIDES, _ITEMSIZE, _DEVICE, _STREAM, _IS_WRITABLE, _DTYPE = range(
+    Operand._fields.index("owner")
+)
+
+
+class _Objects(Struct):
+    """The addresses of Python objects that live as long as the process."""
+
+    ndarray: int
+    dtype: int
+    own_array: int
+    operand_name: int
+
+
+_OPERAND_NAME = sys.intern("_operand")
+_OBJECTS = static(_Objects)
+_OBJECTS.ndarray, _OBJECTS.dtype = id(np.ndarray), id(np.dtype)
+_OBJECTS.own_array, _OBJECTS.operand_name = id(OwnArray), id(_OPERAND_NAME)
+
+
+@helper
+def _described_already(array: int) -> int:
+    """What `describe` would give for this object, if that takes no Python; else 0."""
+    if at(PyObject, array).type == _OBJECTS.ndarray:
+        return array
+    if not is_instance(array, _OBJECTS.own_array):
+        return 0
+    operand = PyObject_GetAttr(array, _OBJECTS.operand_name)
+    Py_DecRef(operand)  # the array keeps it alive
+    return operand
+
+
+@helper
+def plain_dtype(described: Object) -> int:
+    """The dtype object, unless its items may hold references or gaps; then 0."""
+    dtype = PyTuple_GetItem(described, _DTYPE) if is_tuple(described) else at(PyArrayObject, described).descr
+    if not is_instance(dtype, _OBJECTS.dtype):
+        return 0
+    number = at(PyArrayDescr, dtype).type_num
+    return dtype if 0 <= number < NPY_NTYPES_LEGACY and number not in (NPY_OBJECT, NPY_VOID) else 0
+
+
+@compiled
+def read_view(view: View, described: Object) -> None:
+    """Read a NumPy array or an Operand."""
+    view.is_bare = False
+    if is_tuple(described):
+        shape, strides = PyTuple_GetItem(described, _SHAPE), PyTuple_GetItem(described, _STRIDES)
+        view.address, view.rank = tuple_int(described, _ADDRESS), PyTuple_Size(shape)
+        view.device, view.stream = tuple_int(described, _DEVICE), tuple_int(described, _STREAM)
+        view.itemsize, view.is_writable = (
+            tuple_int(described, _ITEMSIZE),
+            tuple_int(described, _IS_WRITABLE) != 0,
+        )
+        for axis in range(view.rank):
+            view.shape[axis], view.strides[axis] = tuple_int(shape, axis), tuple_int(strides, axis)
+    else:
+        array = at(PyArrayObject, described)
+        view.address, view.rank, view.device, view.stream = array.data, array.nd, HOST, 0
+        view.itemsize = at(PyArrayDescr, array.descr).elsize
+        view.is_writable = array.flags & NPY_ARRAY_WRITEABLE != 0
+        for axis in range(view.rank):
+            view.shape[axis], view.strides[axis] = words(array.dimensions)[axis], words(array.strides)[axis]
+
+
+@helper
+def read_pointer(view: View, pointer: Object) -> None:
+    """Read a result of `readers.as_pointer`."""
+    if is_int(pointer):
+        view.address, view.stream, view.is_writable, view.is_bare = PyLong_AsLongLong(pointer), 0, True, True
+    else:
+        read_view(view, pointer)
+
+
+@helper
+def read_plain_array(view: View, array: Object) -> int:
+    """Read an array as the user gave it, if that takes no Python code and its dtype is plain.
+
+    Returns the address of the dtype object, or 0 to decline.
+    """
+    described = _described_already(array)
+    if not described:
+        return read_tensor_quickly(view, array)
+    read_view(view, described)
+    return plain_dtype(described)
+
+
+@builtin
+def addresses_of(described: Object) -> Object:
+    """The address of an array's first item, that of its lowest byte, and the one after its highest."""
+    view = local(View)
+    read_view(view, described)
+    start, stop = view.address, view.address + view.itemsize
+    for axis in range(view.rank):
+        if view.shape[axis] == 0:
+            start = stop = view.address
+            break
+        reach = (view.shape[axis] - 1) * view.strides[axis]
+        start, stop = start + min(reach, 0), stop + max(reach, 0)
+    return Py_BuildValue("LLL", view.address, start, stop)

@@ -1,0 +1,128 @@
+"""Making a Block, and its normal form.
+
+Everything that changes geometry takes a BlockBuilder. That has room for one Block and all that it points to,
+and lives on the stack, so a single copy allocates nothing. Code that wants to reshape a Block that it was
+given, such as a chunk of it or its axes in another order, first copies it into a builder of its own.
+"""
+
+from typing import Annotated
+
+from ..native import Struct, compiled, copy_struct, helper, inline
+from .blocks import Block, Region, Side, find_span_of_axes, is_paged, regular_rank, side_of
+from .layouts import DST, SRC, Axis, Layout, stride
+
+
+class BlockBuilder(Struct):
+    block: Block
+    regions: Annotated[list[Region], 2]  # by DST and SRC
+    layout: Layout
+
+
+@inline
+def set_axis(builder: BlockBuilder, number: int, extent: int, dst_stride: int, src_stride: int) -> None:
+    axis = builder.layout.axes[number]
+    axis.extent, axis.dst_stride, axis.src_stride = extent, dst_stride, src_stride
+
+
+@inline
+def add_axis(builder: BlockBuilder, extent: int, dst_stride: int, src_stride: int) -> None:
+    set_axis(builder, builder.layout.rank, extent, dst_stride, src_stride)
+    builder.layout.rank += 1
+
+
+@helper
+def swap_axes(builder: BlockBuilder, one: int, other: int) -> None:
+    axes = builder.layout.axes
+    extent, dst_stride, src_stride = axes[one].extent, axes[one].dst_stride, axes[one].src_stride
+    copy_struct(axes[one], axes[other])
+    set_axis(builder, other, extent, dst_stride, src_stride)
+
+
+@helper
+def begin(builder: BlockBuilder, nbytes: int) -> None:
+    """Start a Block as one row, such as a single item. The caller adds axes, and places both sides."""
+    builder.block.layout, builder.layout.rank = builder.layout, 0
+    builder.block.dst.region, builder.block.src.region = builder.regions[DST], builder.regions[SRC]
+    add_axis(builder, nbytes, 1, 1)
+
+
+@helper
+def place(side: Side, device: int, address: int, is_bare: bool = False) -> None:
+    """Say where a side of a Block from `begin` lies."""
+    side.address, side.pages = address, 0
+    side.region.device, side.region.is_bare = device, is_bare
+
+
+@inline
+def place_in(side: Side, region: Region, address: int) -> None:
+    """Put a side in memory that has a Region already."""
+    side.address, side.pages, side.region = address, 0, region
+
+
+@helper
+def list_pages(builder: BlockBuilder, side: int, positions: int, lowest: int, highest: int) -> None:
+    """Make the last axis of one side visit the positions at an address, which lie within these bounds."""
+    last, span = builder.layout.rank - 1, builder.regions[side].span
+    step = stride(builder.layout.axes[last], side)
+    find_span_of_axes(span, builder.block, side, last)
+    span.first += min(lowest * step, highest * step)
+    span.last += max(lowest * step, highest * step)
+    side_of(builder.block, side).pages = positions
+
+
+@helper
+def begin_from(builder: BlockBuilder, block: Block) -> None:
+    """Start as a copy of `block`, with a Layout of its own but the same Regions."""
+    copy_struct(builder.block, block)
+    builder.block.layout, builder.layout.rank = builder.layout, block.layout.rank
+    for number in range(block.layout.rank):
+        copy_struct(builder.layout.axes[number], block.layout.axes[number])
+
+
+@inline
+def _continues(outer: Axis, inner: Axis) -> bool:
+    """Whether each step along `outer` starts where a whole run of `inner` ended, on both sides."""
+    return (
+        outer.dst_stride == inner.extent * inner.dst_stride
+        and outer.src_stride == inner.extent * inner.src_stride
+    )
+
+
+@compiled
+def normalise(builder: BlockBuilder, lead: int) -> None:
+    """Describe the same bytes with as few axes as possible, ordered so that `lead` moves forward in memory.
+
+    Axes of length 1 are dropped, those that run backwards on the leading side are flipped, and the rest are
+    sorted by that side's stride and merged where they are adjacent. The row and a paged axis keep their
+    places. The block must not be empty. Plugins get blocks that DST leads.
+    """
+    block, axes = builder.block, builder.layout.axes
+    regular = regular_rank(block)
+
+    kept = 1
+    for number in range(1, regular):
+        axis = axes[number]
+        if axis.extent == 1:
+            continue
+        if stride(axis, lead) < 0:
+            block.dst.address += (axis.extent - 1) * axis.dst_stride
+            block.src.address += (axis.extent - 1) * axis.src_stride
+            axis.dst_stride, axis.src_stride = -axis.dst_stride, -axis.src_stride
+        copy_struct(axes[kept], axis)
+        position = kept
+        while position > 1 and stride(axes[position - 1], lead) > stride(axes[position], lead):
+            swap_axes(builder, position - 1, position)
+            position -= 1
+        kept += 1
+
+    rank = 1
+    for number in range(1, kept):
+        if _continues(axes[number], axes[rank - 1]):
+            axes[rank - 1].extent *= axes[number].extent
+        else:
+            copy_struct(axes[rank], axes[number])
+            rank += 1
+    if is_paged(block):
+        copy_struct(axes[rank], axes[regular])
+        rank += 1
+    builder.layout.rank = rank

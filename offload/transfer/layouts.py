@@ -1,0 +1,80 @@
+"""The shape of a copy, apart from where it lies.
+
+A Layout counts bytes and knows no dtype. Axis 0 is a run of adjacent bytes, the *row*, with a stride of 1 on
+both sides; the other axes repeat it. `dst[2:4, 1:4] = src[0:2, 0:3]`, for float32 arrays of 8 and 3
+columns, is
+
+    axis         0   1
+    extent      12   2
+    dst_stride   1  32
+    src_stride   1  12
+
+A broadcast, and so a fill, has source strides of zero.
+"""
+
+from typing import Annotated
+
+from ..native import Struct, address_of, helper, inline, product_overflows
+
+MAX_RANK = 64
+MAX_AXES = MAX_RANK + 1  # an array's axes, and the bytes of its item
+SIZE_LIMIT = 2**62  # sizes and addresses stay below it, so that the sum of two fits in a word
+DST, SRC = 0, 1  # for code that can work on either side
+
+PerAxis = Annotated[list[int], MAX_AXES]
+
+
+class Axis(Struct):
+    extent: int
+    dst_stride: int
+    src_stride: int
+
+
+class Layout(Struct):
+    """Only a BlockBuilder changes one. In a batch, no more than its first `rank` axes are stored."""
+
+    rank: int
+    axes: Annotated[list[Axis], MAX_AXES]
+
+
+@inline
+def stride(axis: Axis, side: int) -> int:
+    return axis.dst_stride if side == DST else axis.src_stride
+
+
+@inline
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+@helper
+def overflows(count: int, size: int) -> bool:
+    return product_overflows(count, size) != 0 or count * size >= SIZE_LIMIT
+
+
+@inline
+def stored_size(layout: Layout) -> int:
+    return address_of(layout.axes[layout.rank]) - address_of(layout)
+
+
+@inline
+def row_bytes(layout: Layout) -> int:
+    return layout.axes[0].extent
+
+
+@helper
+def byte_count(layout: Layout) -> int:
+    nbytes = 1
+    for number in range(layout.rank):
+        nbytes *= layout.axes[number].extent
+    return nbytes
+
+
+@helper
+def packed_size(layout: Layout) -> int:
+    """The bytes that the source fills in a buffer, where a broadcast value is stored once."""
+    nbytes = 1
+    for number in range(layout.rank):
+        if layout.axes[number].src_stride != 0:
+            nbytes *= layout.axes[number].extent
+    return nbytes

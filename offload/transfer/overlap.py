@@ -1,0 +1,196 @@
+"""Whether strided blocks share a byte, decided exactly within a work limit.
+
+Byte spans are not enough: the two halo columns of one array interleave, yet never touch. Row i of one
+block meets row j of another when
+
+    low <= (one's first byte - other's first byte) + sum(i[k] * stride[k]) - sum(j[k] * stride'[k]) <= high
+
+where low and high come from the rows' widths. We search for such i and j from the largest stride down,
+which for slices of one array leaves one or two candidates on each axis.
+
+Some meetings are harmless: a row meets itself, or two copies write the same source byte. So each
+step also adds to a *drift*, and only a meeting with a drift other than zero counts.
+"""
+
+import math
+from typing import Annotated
+
+from ..native import Struct, compiled, helper, local
+from .blocks import Block, Span, find_span, is_paged, regular_rank, side_of
+from .layouts import DST, MAX_AXES, SRC, ceil_div, row_bytes, stride
+
+_WORK_LIMIT = 1 << 22  # some tens of milliseconds; past it the answer is "they may"
+
+
+class _Term(Struct):
+    """One unknown: a number of steps of `size` bytes, between `fewest` and `most`."""
+
+    size: int
+    drift: int
+    fewest: int
+    most: int
+    # What this term and the later ones can add up to.
+    lowest_sum: int
+    highest_sum: int
+    common_divisor: int
+    # Where the search stands.
+    sum_before: int
+    drift_before: int
+    candidate: int
+    last_candidate: int
+
+
+class _Search(Struct):
+    count: int
+    low: int
+    high: int
+    terms: Annotated[list[_Term], 2 * MAX_AXES + 1]
+
+
+@helper
+def _set_term(term: _Term, size: int, drift: int, fewest: int, most: int) -> None:
+    term.size, term.drift, term.fewest, term.most = size, drift, fewest, most
+
+
+@helper
+def _add_term(search: _Search, size: int, drift: int, extent: int) -> None:
+    fewest, most = 0, extent - 1
+    if size == 0:
+        return
+    if size < 0:
+        size, drift, fewest, most = -size, -drift, -most, 0
+    for position in range(search.count):
+        twin = search.terms[position]
+        if twin.size == size and twin.drift == drift:
+            _set_term(twin, size, drift, twin.fewest + fewest, twin.most + most)
+            return
+    position = search.count
+    while position > 0 and search.terms[position - 1].size < size:
+        smaller = search.terms[position - 1]
+        _set_term(search.terms[position], smaller.size, smaller.drift, smaller.fewest, smaller.most)
+        position -= 1
+    _set_term(search.terms[position], size, drift, fewest, most)
+    search.count += 1
+
+
+@helper
+def _start(search: _Search, one: Block, other: Block) -> None:
+    search.count = 0
+    search.low = 1 - row_bytes(one.layout)
+    search.high = row_bytes(other.layout) - 1
+
+
+@helper
+def _enter(search: _Search, level: int, total: int, drift: int) -> None:
+    """List the step counts of one term from which the later terms could still reach a meeting."""
+    term, rest = search.terms[level], search.terms[level + 1]
+    low, high = search.low - total, search.high - total
+    term.sum_before, term.drift_before = total, drift
+    term.candidate = max(term.fewest, ceil_div(low - rest.highest_sum, term.size))
+    term.last_candidate = min(term.most, (high - rest.lowest_sum) // term.size)
+    if ceil_div(low, term.common_divisor) > high // term.common_divisor:
+        term.last_candidate = term.candidate - 1
+
+
+@compiled
+def _may_meet(search: _Search, distance: int, drift: int) -> bool:
+    if search.count == 0:
+        return search.low <= distance <= search.high and drift != 0
+    end = search.terms[search.count]
+    end.lowest_sum = end.highest_sum = end.common_divisor = 0
+    for level in range(search.count - 1, -1, -1):
+        term, rest = search.terms[level], search.terms[level + 1]
+        term.lowest_sum = rest.lowest_sum + term.fewest * term.size
+        term.highest_sum = rest.highest_sum + term.most * term.size
+        term.common_divisor = math.gcd(rest.common_divisor, term.size)
+
+    level = 0
+    _enter(search, level, distance, drift)
+    for _ in range(_WORK_LIMIT):
+        term = search.terms[level]
+        if term.candidate > term.last_candidate:
+            if level == 0:
+                return False
+            level -= 1
+            continue
+        drift = term.drift_before + term.candidate * term.drift
+        if level + 1 < search.count:
+            level += 1
+            _enter(search, level, term.sum_before + term.candidate * term.size, drift)
+        elif drift != 0:
+            return True
+        term.candidate += 1
+    return True
+
+
+@helper
+def _are_apart(span: Span, other: Span) -> bool:
+    return span.last < other.first or other.last < span.first
+
+
+@compiled
+def may_overlap(one: Block, one_side: int, other: Block, other_side: int) -> bool:
+    """Whether a side of one resolved Block shares a byte with a side of another. Pages count by span."""
+    here, there = side_of(one, one_side), side_of(other, other_side)
+    if here.region.space != there.region.space or _are_apart(here.region.span, there.region.span):
+        return False
+    span, other_span = local(Span), local(Span)
+    find_span(span, one, one_side)
+    find_span(other_span, other, other_side)
+    if _are_apart(span, other_span):
+        return False
+    if is_paged(one) or is_paged(other):
+        return True
+    search = local(_Search)
+    _start(search, one, other)
+    for number in range(1, one.layout.rank):
+        axis = one.layout.axes[number]
+        _add_term(search, stride(axis, one_side), 0, axis.extent)
+    for number in range(1, other.layout.rank):
+        axis = other.layout.axes[number]
+        _add_term(search, -stride(axis, other_side), 0, axis.extent)
+    return _may_meet(search, here.address - there.address, 1)
+
+
+@helper
+def may_overlap_itself(block: Block) -> bool:
+    return may_overlap(block, DST, block, SRC)
+
+
+@compiled
+def may_write_twice(block: Block) -> bool:
+    """Whether two rows of a normalised destination share a byte."""
+    axes, reach, is_nested = block.layout.axes, row_bytes(block.layout), True
+    for number in range(1, regular_rank(block)):
+        if axes[number].dst_stride == 0:
+            return True
+        is_nested = is_nested and axes[number].dst_stride >= reach
+        reach += (axes[number].extent - 1) * axes[number].dst_stride
+    if is_nested:
+        return False
+    search = local(_Search)
+    _start(search, block, block)
+    rows_per_step = 1  # so that the drift is the difference of the two rows' numbers
+    for number in range(1, regular_rank(block)):
+        axis = axes[number]
+        _add_term(search, axis.dst_stride, rows_per_step, axis.extent)
+        _add_term(search, -axis.dst_stride, -rows_per_step, axis.extent)
+        rows_per_step *= axis.extent
+    return _may_meet(search, 0, 0)
+
+
+@compiled
+def may_disagree(one: Block, other: Block) -> bool:
+    """Whether two resolved, unpaged Blocks write different source bytes to the same address."""
+    if one.src.region.space != other.src.region.space or one.dst.region.space != other.dst.region.space:
+        return may_overlap(one, DST, other, DST)
+    search = local(_Search)
+    _start(search, one, other)
+    for number in range(1, one.layout.rank):
+        axis = one.layout.axes[number]
+        _add_term(search, axis.dst_stride, axis.src_stride - axis.dst_stride, axis.extent)
+    for number in range(1, other.layout.rank):
+        axis = other.layout.axes[number]
+        _add_term(search, -axis.dst_stride, axis.dst_stride - axis.src_stride, axis.extent)
+    distance = one.dst.address - other.dst.address
+    return _may_meet(search, distance, one.src.address - other.src.address - distance)
