@@ -12,6 +12,8 @@ from offload.hostcopy.tuning import HOST_TUNING
 from offload_plugins.nvptx import routes
 from offload_plugins.nvptx.tuning import TUNING
 
+pytest_plugins = ["libraries"]
+
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=60, **_COMMON)
 hypothesis.settings.register_profile("thorough", derandomize=False, max_examples=3000, **_COMMON)

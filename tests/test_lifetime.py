@@ -29,12 +29,13 @@ def test_sixteen_threads_make_the_first_call(run_python):
         start = threading.Barrier(16)
 
         def work(number):
-            src, device = np.full((300, 40), number), number % offload.omp_get_initial_device()
+            src = np.arange(300 * 40).reshape(300, 40) + number
+            expected, device = src[:, ::2].repeat(2, axis=1), number % offload.omp_get_initial_device()
             start.wait()
             there = offload.to_device(src[:, ::2], device=device)
             with offload.Queue(device) as queue:
                 queue.copy(src[:, 1::2], there)
-            return (src == number).all()
+            return np.array_equal(src, expected)
 
         print(all(concurrent.futures.ThreadPoolExecutor(16).map(work, range(16))))
     """
@@ -43,30 +44,36 @@ def test_sixteen_threads_make_the_first_call(run_python):
 
 def test_finalisers_run_in_the_middle_of_calls():
     """Each call starts with arrays, events and a queue that only the collector can free."""
-    thresholds, alive = gc.get_threshold(), weakref.WeakSet()
-    gc.freeze()
-    gc.set_threshold(5, 1, 1)
+    thresholds, watches, running, finalised_in = gc.get_threshold(), [], [], set()
+
+    def call(function, *arguments, **options):
+        gc.disable()
+        queue, array = offload.Queue(place["device"]), offload.empty(500, int, device=GPU)
+        cycle = [queue, array, offload.empty(500, int, **place), queue.barrier()]
+        cycle.append(cycle)
+        watches.append(weakref.ref(array, lambda _: finalised_in.update(running)))
+        del cycle, queue, array
+        running.append(function)
+        gc.set_threshold(gc.get_count()[0] + 1 + number % 7)  # the collector starts some way into the call
+        gc.enable()
+        result = function(*arguments, **options)
+        running.clear()
+        return result
+
     try:
         for number, place in zip(range(40), itertools.cycle(PLACES.values())):
-            src, queue = np.full(500, number), offload.Queue(place["device"])
-            cycle = [
-                queue,
-                offload.empty(500, int, **place),
-                offload.empty(500, int, device=GPU),
-                queue.barrier(),
-            ]
-            cycle.append(cycle)
-            alive.add(queue)
-            del cycle, queue
-            there = offload.to_device(src, device=place["device"])
-            offload.copy(there[1:], there[:-1])
-            with offload.target_data(tofrom=[src], device=GPU):
-                offload.copy(offload.mapped(src, GPU), there)
-            assert (src == number).all()
+            src = np.arange(500) + number
+            expected = np.r_[src[0], src[:-1]]
+            there = call(offload.to_device, src, device=place["device"])
+            call(offload.copy, there[1:], there[:-1])
+            call(offload.target_enter_data, to=[src], device=GPU)
+            call(offload.copy, offload.mapped(src, GPU), there)
+            call(offload.target_exit_data, from_=[src], device=GPU)
+            assert np.array_equal(src, expected)
     finally:
         gc.set_threshold(*thresholds)
-        gc.unfreeze()
-    assert len(alive) < 40
+        gc.enable()
+    assert finalised_in >= {offload.to_device, offload.target_enter_data, offload.target_exit_data}
 
 
 def test_a_child_forked_before_first_use_has_every_device(run_python):

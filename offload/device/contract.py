@@ -32,9 +32,9 @@ DLPACK_CUDA = 2
 class ExecutionPolicy(Struct):
     """When and how a batch is copied. Blocking and queued work differ in nothing else."""
 
-    # The address of a Task that takes the batch over, to copy it later under a policy of the scheduler's.
-    # Only `dispatch/submission.py` reads this; the executor and the plugins never see such a policy.
-    deferred_to: int
+    # This policy is a Task, which keeps the batch, to be copied later under a policy of the scheduler's. Only
+    # `dispatch/submission.py` acts on that; the executor and the plugins never see such a policy.
+    is_deferred: bool
     # A queue has already ordered this copy after the work that it depends on. So it must not wait for the
     # default stream, and since the caller's kernels may be running, it should leave them room.
     is_queued: bool

@@ -119,7 +119,7 @@ def _follow(event: StreamEvent, policy: ExecutionPolicy) -> bool:
 def _follow_and_run(scheduler: Scheduler, task: Task, may_wait: bool) -> int:
     """Copy on this thread, after waiting for what the Task follows; or else put all that on the stream."""
     policy = local(ExecutionPolicy)
-    policy.deferred_to, policy.is_queued, policy.may_wait = 0, True, may_wait
+    policy.is_deferred, policy.is_queued, policy.may_wait = False, True, may_wait
     policy.device, policy.stream = scheduler.device, scheduler.stream
     policy.prefers_stream = scheduler.is_callers_stream
     for number in range(task.operand_streams.count):

@@ -3,21 +3,16 @@
 from ..device.contract import DONE, ExecutionPolicy
 from ..device.device_table import open_device
 from ..device.events import check_stream, has_streams, synchronise_stream
-from ..native import at, compiled, helper, inline, local, static
+from ..native import compiled, helper, local, static
 from ..transfer.batches import Batch, borrow
 from ..transfer.builder import BlockBuilder
 from ..transfer.overlap import may_overlap_itself
 from .executor import run
-from .tasks import Task, add_batch, add_operand_stream
+from .tasks import add_batch, add_operand_stream, as_task
 from .validation import validate_block
 
 BLOCKING = static(ExecutionPolicy)  # copy now, after the default stream, and return when that is complete
 BLOCKING.may_wait = True
-
-
-@inline
-def is_deferred(policy: ExecutionPolicy) -> bool:
-    return policy.deferred_to != 0
 
 
 @compiled
@@ -32,16 +27,16 @@ def follow_stream(policy: ExecutionPolicy, device: int, stream: int) -> bool:
         return False
     if not has_streams(device):
         return True
-    if is_deferred(policy):
-        return add_operand_stream(at(Task, policy.deferred_to), device, stream)
+    if policy.is_deferred:
+        return add_operand_stream(as_task(policy), device, stream)
     return check_stream(device, stream) and synchronise_stream(device, stream)
 
 
 @helper
 def execute(batch: Batch, policy: ExecutionPolicy) -> bool:
     """For a batch that has just been validated."""
-    if is_deferred(policy):
-        return add_batch(at(Task, policy.deferred_to), batch)
+    if policy.is_deferred:
+        return add_batch(as_task(policy), batch)
     return run(batch, policy) == DONE
 
 

@@ -1,7 +1,7 @@
 """One queued operation: its validated blocks, what it must follow, and how it has fared.
 
-An entry point that is given a Task's `policy` leaves its blocks in the Task rather than copying them. Python
-owns the Task and all the memory that its blocks name, and keeps them until the Task is over.
+A Task is a kind of policy: an entry point that is given one leaves its blocks there rather than copying them.
+Python owns the Task and all the memory that its blocks name, and keeps them until the Task is over.
 """
 
 from errno import ENOMEM
@@ -30,8 +30,7 @@ class _List(Struct):
     count: int
 
 
-class Task(Struct):
-    policy: ExecutionPolicy  # it defers to this Task
+class Task(ExecutionPolicy):
     operation: Text
     failures: Pointer[FailureRecord]
     state: Atomic
@@ -46,7 +45,12 @@ class Task(Struct):
 @compiled
 def initialise_task(task: Task, operation: Text, failures: FailureRecord) -> None:
     """The Task must be all zeros."""
-    task.policy.deferred_to, task.operation, task.failures = address_of(task), operation, failures
+    task.is_deferred, task.operation, task.failures = True, operation, failures
+
+
+@helper
+def as_task(deferred: ExecutionPolicy) -> Task:
+    return at(Task, address_of(deferred))
 
 
 @helper

@@ -1,7 +1,7 @@
 """`copy` and `fill`, which is a copy from a view that broadcasts."""
 
 from ..device.contract import ExecutionPolicy
-from ..dispatch.submission import execute_block, is_deferred
+from ..dispatch.submission import execute_block
 from ..native import compiled, helper, local
 from ..transfer.blocks import HOST
 from ..transfer.builder import BlockBuilder
@@ -16,7 +16,7 @@ def may_take_long(dst: View, src: View, nbytes: int, policy: ExecutionPolicy) ->
 
     For a brief call it should not: taking the GIL back from a busy thread costs far more than the call.
     """
-    return not is_deferred(policy) and (dst.device != HOST or src.device != HOST or nbytes > _BRIEF_BYTES)
+    return not policy.is_deferred and (dst.device != HOST or src.device != HOST or nbytes > _BRIEF_BYTES)
 
 
 @compiled

@@ -115,12 +115,14 @@ def _expose(function: Callable[..., Any], releases_gil: bool) -> Callable[..., A
 class _Unloaded:
     """What a builtin calls until its machine code has been loaded."""
 
-    def __init__(self, function: Callable[..., Any], releases_gil: bool) -> None:
-        self._function, self._releases_gil = function, releases_gil
+    def __init__(self, function: Callable[..., Any], releases_gil: bool, undone_by: Any = None) -> None:
+        self._function, self._releases_gil, self._undone_by = function, releases_gil, undone_by
         # A `partial` forwards a call in C, and its target can be replaced; a Python wrapper is much slower.
         self.builtin = functools.partial(self)
 
     def load(self) -> None:
+        if self._undone_by:
+            preload(self._undone_by)
         exposed = _expose(self._function, self._releases_gil)
         # A `partial` holds no reference to its target during a call. If two threads load at once, the second
         # would otherwise free the function that the first is already running.
@@ -137,9 +139,9 @@ def builtin(function: F) -> F:
     return with_gil(compiled(function))
 
 
-def with_gil(function: F) -> F:
-    """A builtin for a brief `compiled` function."""
-    return cast(F, _Unloaded(function, False).builtin)
+def with_gil(function: F, *, undone_by: Callable[..., Any] | None = None) -> F:
+    """A builtin for a brief `compiled` function. `undone_by` is a finaliser's, to `preload` along with it."""
+    return cast(F, _Unloaded(function, False, undone_by).builtin)
 
 
 def without_gil(function: F) -> F:

@@ -86,13 +86,17 @@ else:
 
 
 class _StructClass(_CtypesClass):
+    field_types: dict[str, Any]  # with those of its base, which come first in memory
+
     def __init__(cls, *definition: Any) -> None:
         super().__init__(*definition)
         annotations = inspect.get_annotations(cls)
         cls.initial_values = {name: vars(cls)[name] for name in annotations if name in vars(cls)}
+        cls.field_types = getattr(cls, "field_types", {})
         if annotations:
             cls._fields_ = [(name, _ctype(annotation)) for name, annotation in annotations.items()]
             for name, ctype, *_ in cls._fields_:
+                cls.field_types = cls.field_types | {name: ctype}
                 if issubclass(ctype, _Address):
                     setattr(cls, name, _PointerField(ctype.target, getattr(cls, name).offset))
 
@@ -174,7 +178,7 @@ def _write(site: CallSite, ctype: Any, address: Any) -> None:
 
 
 def _field(builder: Any, kind: Reference, address: Any, name: str) -> tuple[Any, Any]:
-    return dict(kind.element._fields_)[name], builder.add(address, I64(getattr(kind.element, name).offset))
+    return kind.element.field_types[name], builder.add(address, I64(getattr(kind.element, name).offset))
 
 
 def _element(site: CallSite) -> tuple[Any, Any]:
@@ -186,7 +190,7 @@ class _Fields(AttributeTemplate):  # type: ignore[misc]
     key = Reference
 
     def generic_resolve(self, kind: Reference, name: str) -> Any:
-        ctype = dict(getattr(kind.element, "_fields_", ())).get(name)
+        ctype = getattr(kind.element, "field_types", {}).get(name)
         return ctype and _value_type(ctype)
 
 

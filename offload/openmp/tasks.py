@@ -72,24 +72,24 @@ def _spawn(count: int, objects: DependObjects, routine: int, dst: Any, src: Any,
         dependences, dst, src = _listed(count, objects), as_pointer(dst), as_pointer(src)
     except (TypeError, ValueError):
         return refusal(routine)
-    task = Event(_NAMES[routine], FailureGroup())
-    result = submit_pointers(task._policy, routine, dst, src, *rest)
+    event = Event(_NAMES[routine], FailureGroup())
+    result = submit_pointers(event._task, routine, dst, src, *rest)
     if (result == 0) == (routine == MEMSET):  # a bad argument, or the question about the rank
         return result
     try:
         queue = _queue_for(*rest[-2:])
         if not dependences:
-            queue.submit(task, (dst, src), None)
+            queue.submit(event, (dst, src), None)
         else:
             with _state.lock:
-                queue.submit(task, (dst, src), _state.dependences.predecessors(dependences))
-                _state.dependences.enter(dependences, task)
+                queue.submit(event, (dst, src), _state.dependences.predecessors(dependences))
+                _state.dependences.enter(dependences, event)
     except OffloadError:
         return refusal(routine)
     tasks = _state.thread.tasks
     while tasks and not tasks[0]._may_matter:
         tasks.popleft()
-    tasks.append(task)
+    tasks.append(event)
     return result
 
 

@@ -71,12 +71,12 @@ class Queue:
     def copy(self, dst: Any, src: Any, *, depends_on: Dependencies = None) -> Event:
         """As `offload.copy`."""
         event = self._new_event(b"copy")
-        return self._tasks.submit(event, copy_arrays(dst, src, event._policy), depends_on)
+        return self._tasks.submit(event, copy_arrays(dst, src, event._task), depends_on)
 
     def fill(self, dst: Any, value: Any, *, depends_on: Dependencies = None) -> Event:
         """As `offload.fill`. A value in a NumPy array is read at once."""
         event = self._new_event(b"fill")
-        return self._tasks.submit(event, fill_from_snapshot(dst, value, event._policy), depends_on)
+        return self._tasks.submit(event, fill_from_snapshot(dst, value, event._task), depends_on)
 
     def copy_indexed(
         self,
@@ -91,7 +91,7 @@ class Queue:
         """As `offload.copy_indexed`. The indices are read at once."""
         event = self._new_event(b"copy_indexed")
         return self._tasks.submit(
-            event, copy_by_index(dst, src, dst_index, src_index, axis, event._policy), depends_on
+            event, copy_by_index(dst, src, dst_index, src_index, axis, event._task), depends_on
         )
 
     def run(self, plan: Plan, *, depends_on: Dependencies = None) -> Event:
@@ -99,7 +99,7 @@ class Queue:
         if not isinstance(plan, Plan):
             raise TypeError(f"run: {type(plan).__name__!r} is not a Plan; make one with `offload.plan`")
         event = self._new_event(b"plan")
-        return self._tasks.submit(event, run_plan(plan, event._policy), depends_on)
+        return self._tasks.submit(event, run_plan(plan, event._task), depends_on)
 
     def barrier(self, *, depends_on: Dependencies = None) -> Event:
         """Copy nothing. On a caller's stream, its Event follows earlier kernels, and later ones follow it."""
@@ -119,7 +119,7 @@ class Queue:
         """Copy `height` rows of `width` bytes between arrays or addresses. The pitches are in bytes."""
         event, sizes = self._new_event(b"memcpy2d"), (width, height, dst_pitch, src_pitch)
         return self._tasks.submit(
-            event, rectangles.memcpy2d(event._policy, self._target.number, dst, src, *sizes), depends_on
+            event, rectangles.memcpy2d(event._task, self._target.number, dst, src, *sizes), depends_on
         )
 
     def copy2d(
@@ -137,7 +137,7 @@ class Queue:
         """`memcpy2d` in elements: of `dtype`, which two addresses need, or else of the arrays."""
         event, sizes = self._new_event(b"copy2d"), (width, height, dst_pitch, src_pitch)
         return self._tasks.submit(
-            event, rectangles.copy2d(event._policy, self._target.number, dst, src, dtype, *sizes), depends_on
+            event, rectangles.copy2d(event._task, self._target.number, dst, src, dtype, *sizes), depends_on
         )
 
     def memset2d(
@@ -145,7 +145,7 @@ class Queue:
     ) -> Event:
         """Set `height` rows of `width` bytes to the low byte of `value`. The pitch is in bytes."""
         event = self._new_event(b"memset2d")
-        operands = rectangles.memset2d(event._policy, self._target.number, dst, value, width, height, pitch)
+        operands = rectangles.memset2d(event._task, self._target.number, dst, value, width, height, pitch)
         return self._tasks.submit(event, operands, depends_on)
 
     def fill2d(
@@ -165,7 +165,7 @@ class Queue:
         """
         event = self._new_event(b"fill2d")
         operands = rectangles.fill2d(
-            event._policy, self._target.number, dst, pattern, dtype, width, height, pitch
+            event._task, self._target.number, dst, pattern, dtype, width, height, pitch
         )
         return self._tasks.submit(event, operands, depends_on)
 

@@ -25,13 +25,13 @@ from ..dispatch.tasks import (
     initialise_task,
     release_task,
 )
-from ..native import preload, with_gil, without_gil
+from ..native import with_gil, without_gil
 from . import reaper
 from .failures import FailureGroup
 
-_initialise_task = with_gil(initialise_task)
 _add_dependency = with_gil(add_dependency)
 _release_task = with_gil(release_task)
+_initialise_task = with_gil(initialise_task, undone_by=_release_task)
 _submit = without_gil(submit)  # even a launch waits, if the driver's own queue is full
 _await_start = without_gil(await_start)
 _state_of = without_gil(state_of)
@@ -40,21 +40,20 @@ _state_of = without_gil(state_of)
 class Event:
     """One queued operation."""
 
-    __slots__ = ("__weakref__", "_failures", "_number", "_operation", "_policy", "_queue", "_task")
+    __slots__ = ("__weakref__", "_failures", "_number", "_operation", "_queue", "_task")
     _queue: "TaskQueue"
     _number: int
 
     def __init__(self, operation: bytes, failures: FailureGroup) -> None:
-        """An entry point fills in the Task, when it is given `_policy`; then a TaskQueue submits it."""
+        """An entry point fills in `_task`, which it is given as its policy; then a TaskQueue submits it."""
         self._operation, self._failures = operation, failures  # the Task points into both
-        preload(_release_task)
         task = Task()
         _initialise_task(task, operation, failures)
-        self._task, self._policy = task, task.policy
+        self._task = task
 
     def __del__(self, release_task: Callable[[Task], None] = _release_task) -> None:
         """At exit `_release_task` may be gone from this module, but not from the default argument."""
-        if hasattr(self, "_task"):
+        if hasattr(self, "_task"):  # Ctrl-C can stop `__init__` before that
             release_task(self._task)
 
     def __reduce__(self) -> NoReturn:

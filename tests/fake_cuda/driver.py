@@ -109,6 +109,12 @@ class FakeCuda:
         while not stream.advance(mark):
             self._lock.wait(0.001)
 
+    def launch(self, handle, kernel):
+        """Queue a Python function as another library's kernel, on a stream of the first GPU."""
+        with self._lock:
+            stream = self._contexts[0].streams[0] if handle in _LEGACY else self._handles[handle]
+            stream.work.append(kernel)
+
     def pending_work(self):
         return sum(len(stream.work) for context in self._contexts for stream in context.streams)
 
@@ -200,6 +206,9 @@ class FakeCuda:
     def _cuStreamWaitValue32(self, handle, address, value, flags):
         word = ctypes.c_int32.from_address(address)
         self._stream(handle).work.append(lambda: word.value >= value or NOT_YET)
+
+    def _cuStreamQuery(self, handle):
+        _require(not self._stream(handle).work, NOT_READY)
 
     def _cuStreamSynchronize(self, handle):
         stream = self._stream(handle)

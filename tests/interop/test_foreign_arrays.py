@@ -131,9 +131,9 @@ def test_a_plan_notices_moved_storage(tensor):
     assert np.array_equal(result, GRID + 1)
 
 
-@needs_gpu
-def test_pytorch_side_stream(torch, route):
-    tensor, result = torch.zeros(512, 512, device="cuda"), np.zeros((512, 100), "f4")
+def test_pytorch_side_stream(torch_on_gpu, route):
+    torch = torch_on_gpu
+    tensor, result = torch.zeros((512, 512), device="cuda"), np.zeros((512, 100), "f4")
     plan = offload.plan([(result, tensor[:, :100])])
     torch.cuda.synchronize()
     for value, run in enumerate((lambda: offload.copy(result, tensor[:, :100]), plan), start=1):
@@ -144,17 +144,18 @@ def test_pytorch_side_stream(torch, route):
         assert (result == value).all()
 
 
+def test_cupy_side_stream(cupy, slow_cupy_fill, route):
+    array = cupy.asarray(offload.to_device(np.zeros((2, 3, 4), "i4"), device=GPU))
+    with cupy.cuda.Stream(non_blocking=True):
+        slow_cupy_fill(array, 24)
+        assert offload.to_host(array[:, :, 1]).tolist() == [[7] * 3] * 2
+
+
 @needs_gpu
-def test_cupy_side_stream_and_pool_memory(route):
-    cupy = pytest.importorskip("cupy")
-    slow_fill = cupy.RawKernel(
-        'extern "C" __global__ void f(int* a) {'
-        "long t = clock64(); while (clock64() - t < 5e7); a[threadIdx.x] = 7; }",
-        "f",
-    )
+def test_cupy_side_stream_and_pool_memory(cupy, slow_cupy_fill, route):
     with cupy.cuda.Stream(non_blocking=True), cupy.cuda.using_allocator(cupy.cuda.malloc_async):
         array = cupy.zeros((2, 3, 4), "i4")
-        slow_fill((1,), (24,), (array,))
+        slow_cupy_fill(array, 24)
         assert offload.to_host(array[:, :, 1]).tolist() == [[7] * 3] * 2
     assert offload.to_host(cupy.empty((0, 3))).shape == (0, 3)
 

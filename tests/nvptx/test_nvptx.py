@@ -1,10 +1,8 @@
 """The NVPTX plugin: its routes, the ladder, and what it does when the driver refuses or fails."""
 
 import contextlib
-import ctypes
 import itertools
 import logging
-import operator
 
 import numpy as np
 import pytest
@@ -204,44 +202,6 @@ def test_the_driver_refuses_what_the_fake_does(change, is_accepted):
     copy.src.memory_type, copy.src.device = driver.CU_MEMORYTYPE_DEVICE, array.ptr + given["base"]
     copy.src.pitch, copy.src.x, copy.src.y = given["pitch"], given["x"], given["y"]
     assert cuda("cuMemcpy2DAsync_v2", copy, 0) == (0 if is_accepted else CUDA_ERROR_INVALID_VALUE)
-
-
-def test_constants_match_cuda_bindings():
-    bindings = pytest.importorskip("cuda.bindings.driver")
-    theirs = {name: getattr(bindings, name) for name in dir(bindings) if name.startswith("CU_")}
-    for enumeration in vars(bindings).values():
-        theirs |= getattr(enumeration, "__members__", {}) if isinstance(enumeration, type) else {}
-    ours = {
-        name: value
-        for name, value in vars(driver).items()
-        if name.startswith("CU") and isinstance(value, int)
-    }
-    assert ours == {name: int(theirs[name]) for name in ours}
-
-
-_SIDE_FIELDS = {"XInBytes": "x", "Y": "y", "MemoryType": "memory_type", "Host": "host", "Device": "device"}
-_SIDE_FIELDS |= {"Array": "array", "Pitch": "pitch", "Z": "z", "LOD": "level_of_detail", "Height": "height"}
-
-
-@pytest.mark.parametrize(("struct", "size"), [(CUDA_MEMCPY2D, 128), (CUDA_MEMCPY3D, 200)])
-def test_structs_match_cuda_bindings(struct, size):
-    bindings = pytest.importorskip("cuda.bindings.driver")
-    paths = {
-        side + theirs: f"{side}.{ours}" for side in ("src", "dst") for theirs, ours in _SIDE_FIELDS.items()
-    }
-    paths |= {"WidthInBytes": "width", "Height": "height", "Depth": "depth"}
-    assert ctypes.sizeof(struct) == size
-    for name in paths.keys() & dir(getattr(bindings, struct.__name__)):
-        reference = getattr(bindings, struct.__name__)()
-        value = bindings.CUmemorytype(2) if "MemoryType" in name else 2**40 + 7
-        setattr(reference, name, value)
-        ours = struct.from_buffer_copy(ctypes.string_at(reference.getPtr(), size))
-        assert operator.attrgetter(paths[name])(ours) == int(value), name
-
-
-def test_every_entry_point_is_in_cuda_bindings():
-    bindings = pytest.importorskip("cuda.bindings.driver")
-    assert {symbol.removesuffix("_v2") for symbol in driver.TABLE.addresses} <= set(dir(bindings))
 
 
 def test_kernels_are_loaded():

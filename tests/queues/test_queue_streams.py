@@ -1,15 +1,14 @@
-"""Queues beside other libraries' streams and slow kernels. These need a real GPU."""
+"""Queues beside other libraries' streams and slow kernels."""
 
 import numpy as np
 import pytest
 from gates import stalled
-from machine import GPU, PLACES, needs_gpu
+from libraries import CYCLES
+from machine import GPU, PLACES
 
 import offload
 
-pytestmark = needs_gpu
 SHAPE, BLOCK = (512, 1024), np.s_[:, 100:700]
-CYCLES = 200_000_000  # a tenth of a second
 on_the_host = pytest.mark.parametrize("place", ["host", "pinned"])
 
 
@@ -20,9 +19,9 @@ def filled(place, value):
 
 
 @pytest.fixture
-def torch():
+def torch(torch_on_gpu):
     """With its kernels loaded, which would otherwise wait for the slow one."""
-    torch = pytest.importorskip("torch")
+    torch = torch_on_gpu
     torch.cuda._sleep(1)
     torch.zeros(SHAPE, dtype=torch.int32, device="cuda").fill_(1).add_(1).add(1)
     for dst, src in (("gpu", "host"), ("host", "gpu")):
@@ -56,17 +55,10 @@ def test_data_from_a_pytorch_side_stream_is_waited_for(by_plan, place, torch):
 
 
 @on_the_host
-def test_data_from_a_cupy_side_stream_is_waited_for(place):
-    cupy = pytest.importorskip("cupy")
-    slow_fill = cupy.RawKernel(
-        'extern "C" __global__ void f(int* a) {'
-        f"long t = clock64(); while (clock64() - t < {CYCLES}); a[threadIdx.x] = 7; }}",
-        "f",
-    )
+def test_data_from_a_cupy_side_stream_is_waited_for(place, cupy, slow_cupy_fill):
     result, array = filled(place, 0), cupy.asarray(filled("gpu", 0))
-    slow_fill.compile()
     with offload.Queue(GPU) as queue, cupy.cuda.Stream(non_blocking=True) as side, stalled(side.ptr):
-        slow_fill((1,), (1024,), (array,))
+        slow_cupy_fill(array, 1024)
         queue.copy2d(src=array, src_pitch=1024, dst=result, dst_pitch=1024, width=1000, height=2)
     assert (result[0, :1000] == 7).all()
 
@@ -100,8 +92,7 @@ def test_a_kernel_after_a_barrier_sees_the_data(place, torch):
 
 
 @pytest.mark.parametrize("library", ["torch", "torch-default", "cupy", "cupy-per-thread", "numba", "handle"])
-def test_a_queue_runs_on_the_callers_stream(library, torch):
-    cupy, numba_cuda = pytest.importorskip("cupy"), pytest.importorskip("numba.cuda")
+def test_a_queue_runs_on_the_callers_stream(library, torch, cupy, numba_cuda):
     side, cupy_stream, numba_stream = (
         torch.cuda.Stream(),
         cupy.cuda.Stream(non_blocking=True),

@@ -100,7 +100,7 @@ class Parameter:
         self._emitter, self._ctype, self._offset = emitter, ctype, offset
 
     def __getattr__(self, name: str) -> Any:
-        return self._part(dict(self._ctype._fields_)[name], getattr(self._ctype, name).offset)
+        return self._part(self._ctype.field_types[name], getattr(self._ctype, name).offset)
 
     def __getitem__(self, index: Value | int) -> Any:
         element = self._ctype._type_ if issubclass(self._ctype, ctypes.Array) else self._ctype

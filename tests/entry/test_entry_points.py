@@ -1,0 +1,65 @@
+"""Compiled code reaches the entry points with no Python object, and without the GIL."""
+
+import numba
+import numpy as np
+import pytest
+from blocks import mirrored_array
+from machine import DEVICES
+
+from offload.device.contract import DONE
+from offload.dispatch.submission import BLOCKING
+from offload.entry.batches import Conflict, add_pair, execute_prepared, prepare
+from offload.entry.copying import copy_views
+from offload.entry.indexed import copy_pages
+from offload.entry.rectangles import Rectangle, copy_rectangle
+from offload.native import address_of, helper, libc, local, size_of
+from offload.transfer.batches import Batch, clear
+from offload.transfer.blocks import HOST
+from offload.transfer.views import View
+
+WIDTH = 5
+
+
+@helper
+def describe_rows(view: View, device: int, address: int, rows: int) -> None:
+    view.device, view.address, view.stream, view.is_writable, view.is_bare = device, address, 0, True, False
+    view.rank, view.itemsize, view.shape[0], view.strides[0] = 1, 8 * WIDTH, rows, 8 * WIDTH
+
+
+@numba.njit(nogil=True)
+def use_each(device, there, here, index):
+    """Rows 0 to 5 of `there` get rows 0, 1, 5, 2, 4 and 4 of `here`."""
+    dst, src, positions, no_index, row = local(View), local(View), local(View), local(View), 8 * WIDTH
+    describe_rows(dst, device, there, 2)
+    describe_rows(src, HOST, here, 2)
+    copied = copy_views(dst, src, BLOCKING)
+
+    describe_rows(dst, device, there + 2 * row, 2)
+    describe_rows(src, HOST, here, 6)
+    positions.address, positions.shape[0], no_index.shape[0] = index, 2, 0
+    paged = copy_pages(dst, src, no_index, positions, 0, 2, BLOCKING)
+
+    describe_rows(dst, device, there + 4 * row, 1)
+    describe_rows(src, HOST, here + 4 * row, 1)
+    rectangle = local(Rectangle)
+    rectangle.element_bytes, rectangle.width, rectangle.height, rectangle.is_fill = 8, WIDTH, 1, False
+    rectangle.dst_pitch = rectangle.src_pitch = WIDTH
+    drawn = copy_rectangle(dst, src, rectangle, device, BLOCKING)
+
+    batch, dst.address = local(Batch), there + 5 * row
+    libc.memset(batch, 0, size_of(Batch))
+    outcomes = add_pair(batch, dst, src), prepare(batch, local(Conflict)), execute_prepared(batch, BLOCKING)
+    clear(batch)
+    return (copied, paged, drawn, *outcomes)
+
+
+@pytest.mark.parametrize("place", DEVICES)
+def test_an_njit_function_calls_each_entry_point(place):
+    for function in (copy_views, copy_pages, copy_rectangle, add_pair, prepare, execute_prepared, clear):
+        address_of(function)  # our own functions load what they call, but numba's do not
+    memory, there, expected = mirrored_array(place, (6, WIDTH), "i8")
+    here, index = np.arange(6 * WIDTH).reshape(6, WIDTH), np.array([-1, 2])
+    address = there.ctypes.data if place == "host" else there.ptr
+    assert use_each(DEVICES[place], address, here.ctypes.data, index.ctypes.data) == (1, 1, 1, 1, DONE, DONE)
+    expected[:] = here[[0, 1, 5, 2, 4, 4]]
+    memory.check()

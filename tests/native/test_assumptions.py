@@ -1,0 +1,44 @@
+"""A numba, NumPy or CPython that is not as we assume gives a clear error, before anything is copied."""
+
+import re
+
+import pytest
+
+_FIRST_COPY = """
+    import numba, numpy as np
+    {before}
+    dst = np.zeros(2)
+    try:
+        import offload
+        from offload.native import cpython, libc
+        {after}
+        offload.copy(dst, np.ones(2))
+    except (ImportError, RuntimeError) as error:
+        print(dst.any(), error)
+"""
+# A field that has moved is the same, to us, as a struct that is read from the wrong place.
+_SHIFTED = "cpython.at = lambda struct, address: struct.from_address(address + 8 * (struct is cpython.{}))"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        (
+            "del numba.core.codegen.JITCodeLibrary",
+            "",
+            "a private part of numba that has moved.*JITCodeLibrary",
+        ),
+        ("del numba.core.caching.Cache._load_overload", "", "FunctionCache has `_load_overload`"),
+        ("del numba.core.caching.CacheImpl.get_filename_base", "", "has `get_filename_base`"),
+        ("del numba.core.codegen.CPUCodeLibrary._optimize_final_module", "", "has `_optimize_final_module`"),
+        ("del numba.core.compiler.Flags.forceinline", "", "Flags has `forceinline`"),
+        ("import numba.core.ccallback as c; c.CFunc.__init__ = lambda *_: None", "", "CFunc keeps its disk"),
+        ("", _SHIFTED.format("CDataObject"), "CPython's objects"),
+        ("", _SHIFTED.format("PyArrayObject"), "NumPy's arrays are laid out"),
+        ("", _SHIFTED.format("PyArrayDescr"), "NumPy's dtypes are laid out"),
+        ("", "libc.Mutex = libc.Timespec", "a pthread mutex"),
+    ],
+)
+def test_a_false_assumption_is_named(run_python, before, after, message):
+    output = run_python(_FIRST_COPY.format(before=before, after=after))
+    assert re.match(f"False offload cannot run on Python .*numba .*{message}.*Install the versions", output)
