@@ -51,7 +51,7 @@ def _copy_via_temporary(block: Block, policy: ExecutionPolicy) -> bool:
 
 
 @helper
-def _fits_on_stream(batch: Batch, device: int) -> bool:
+def fits_on_stream(batch: Batch, device: int) -> bool:
     """Whether one device's plugin could copy all of it, with no help from our threads."""
     for number in range(batch.region_count):
         region = batch.regions[number]
@@ -84,12 +84,10 @@ def _copy_together(blocks: Block, count: int, policy: ExecutionPolicy) -> bool:
 def run(batch: Batch, policy: ExecutionPolicy) -> int:
     """Copy a validated batch. It is DECLINED only if the policy allows no wait, and the copy needs one.
 
-    Every fallback waits: it reads host memory, calls Python or frees a buffer. So without a wait, the
-    plugin takes the whole batch or none of it.
+    Every fallback waits: it reads host memory, calls Python or frees a buffer. So without a wait the batch
+    must be one that `fits_on_stream`, and the plugin takes all of it or none.
     """
     if not policy.may_wait:
-        if not _fits_on_stream(batch, policy.device):
-            return DECLINED
         return ask_plugin(batch.blocks, batch.count, policy) if batch.count else DONE
     start = 0
     while start < batch.direct_count:

@@ -40,7 +40,7 @@ from ..native import (
     local,
 )
 from ..native.waiting import pause, sleep_until_taken, try_to_take
-from .executor import run
+from .executor import fits_on_stream, run
 from .tasks import (
     BROKEN,
     CANCELLED,
@@ -136,7 +136,9 @@ def _follow_and_run(scheduler: Scheduler, task: Task, may_wait: bool) -> int:
 
 @helper
 def _put_on_stream(scheduler: Scheduler, task: Task) -> int:
-    outcome = _follow_and_run(scheduler, task, False) if scheduler.has_stream else DECLINED
+    if not (scheduler.has_stream and fits_on_stream(task.batch, scheduler.device)):
+        return DECLINED
+    outcome = _follow_and_run(scheduler, task, False)
     if outcome != DONE:
         return outcome
     task.end.device, task.end.stream = scheduler.device, scheduler.stream

@@ -9,7 +9,7 @@ from ..dispatch.submission import execute
 from ..dispatch.validation import allocation_end, resolve, validate
 from ..native import Struct, address_of, at, compiled, copy_struct, helper, libc, local, size_of
 from ..transfer.batches import Batch, borrow, clear, extend
-from ..transfer.blocks import HOST, ORDINARY, Block, Region
+from ..transfer.blocks import HOST, ORDINARY, Block, Region, side_of
 from ..transfer.builder import BlockBuilder
 from ..transfer.layouts import DST, SRC
 from ..transfer.overlap import may_disagree, may_overlap, may_overlap_itself
@@ -47,9 +47,9 @@ def _sort(keys: _SortKey, count: int) -> None:
 
 
 @helper
-def _class_of(flag: bool, device: int, other_device: int) -> int:
-    """One number that orders by all three."""
-    return (flag * (MAX_DEVICES + 1) + device + 1) * (MAX_DEVICES + 1) + other_device + 1
+def _class_of(first: int, second: int, third: int) -> int:
+    """One number that orders by three, each a flag or a device's number."""
+    return ((first + 1) * (MAX_DEVICES + 1) + second + 1) * (MAX_DEVICES + 1) + third + 1
 
 
 @compiled
@@ -107,26 +107,22 @@ def _share_regions(batch: Batch, keys: _SortKey, shared: Region) -> bool:
     """
     for number in range(batch.region_count):
         region = batch.regions[number]
-        use = 2 * _class_of(False, region.accessor, region.device) + region.is_written
+        use = _class_of(region.accessor, region.device, region.is_written)
         _set_key(keys, number, use, region.span.first)
     _sort(keys, batch.region_count)
-    count = end = 0
+    latest, latest_use, count, end = shared, -1, 0, 0
     for position in range(batch.region_count):
-        key, latest = keys[position], shared[count - 1]
-        region, has_same_use = (
-            batch.regions[key.number],
-            position > 0 and key.major == keys[position - 1].major,
-        )
+        key = keys[position]
+        region, has_same_use = batch.regions[key.number], key.major == latest_use
         if not (has_same_use and region.span.last < end):
             if not validate(region, 1):
                 return False
             end = 0 if _is_ordinary(region) else allocation_end(region)
             if not (has_same_use and _is_ordinary(region) and _is_ordinary(latest)):
-                latest, count = shared[count], count + 1
+                latest, latest_use, count = shared[count], key.major, count + 1
                 copy_struct(latest, region)
         latest.span.last = max(latest.span.last, region.span.last)
-        block = batch.blocks[key.number // 2]
-        (block.src if key.number % 2 == SRC else block.dst).region = latest
+        side_of(batch.blocks[key.number // 2], key.number % 2).region = latest
     batch.regions, batch.region_count = shared, count
     return True
 
@@ -153,7 +149,7 @@ def prepare(batch: Batch, conflict: Conflict) -> int:
     Unless it is DONE, the batch can only be cleared.
     """
     block_bytes, region_bytes = batch.count * size_of(Block), batch.region_count * size_of(Region)
-    scratch = libc.malloc(block_bytes + region_bytes + (batch.region_count + 1) * size_of(_SortKey))
+    scratch = libc.malloc(block_bytes + region_bytes + batch.region_count * size_of(_SortKey) + 1)  # never 0
     if not scratch:
         return fail(ENOMEM, "cannot allocate host memory to sort %ld blocks", batch.count)
     keys, arranged, compact = at(_SortKey, scratch + block_bytes + region_bytes), local(Batch), local(Batch)

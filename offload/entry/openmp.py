@@ -27,7 +27,7 @@ UNREADABLE = -(2**63)  # in place of a value that is no integer of 64 bits
 
 
 class _EveryByte(Struct):
-    """The sources of memsets, which must outlive a call that is queued."""
+    """All 256 values. A memset is a fill from one of them, which must stay valid while it is queued."""
 
     values: Annotated[list[int], 256 // 8]
 
@@ -102,7 +102,8 @@ def _has_valid_lists(call: Call) -> bool:
         return False
     if rank > MAX_RANK:
         return fail(EINVAL, "num_dims is %ld, but at most %ld are supported", rank, MAX_RANK)
-    # The outermost dimension takes no part in an address, and libgomp's own tests get it wrong.
+    # The outermost dimension takes no part in an address, so it is not checked. Programs that libgomp
+    # accepts, its own tests among them, pass wrong values for it.
     return (
         _are_sizes(call.volume, 0, rank, "volume")
         and _are_sizes(call.dst.offsets, 0, rank, "dst_offsets")

@@ -32,7 +32,7 @@ from ..native import (
 )
 from ..native.waiting import LINGER_NS, pause, sleep_until_taken
 
-# Each thread wakes this many others, since the system calls would otherwise hold up the caller.
+# Waking a thread is a system call. So that the caller need not make them all, each thread wakes this many.
 _FAN_OUT = 3
 
 
@@ -65,6 +65,7 @@ POOL = static(_Pool)
 
 
 def _forget_threads() -> None:
+    """A forked child has none of the workers, and would wait for ever for one that was a reader."""
     size = POOL.size
     libc.memset(POOL, 0, size_of(_Pool))
     POOL.size = size
@@ -114,7 +115,8 @@ def _work(number: int) -> int:
             if number < POOL.threads:
                 _wake_children(number)
                 atomic_add(POOL.readers, 1)
-                # The job may have changed since the last test; only now does it hold still.
+                # The job may have been replaced since the test above. Now that this thread counts as a
+                # reader, the caller cannot return or start another, so test again.
                 if atomic_load(POOL.is_open) and number < POOL.threads:
                     _take_pieces(number)
                 atomic_add(POOL.readers, -1)

@@ -21,15 +21,17 @@ _LONGEST_RUN = 16 << 10  # of a pattern that is being repeated; it stays in the 
 
 
 class Plane(Struct):
+    """Rows of `width` bytes, repeated along two axes."""
+
     width: int
     inner: Axis
     outer: Axis
-    streaming: bool  # the destination would not stay in the cache anyway
+    streaming: bool  # the destination is too large to stay in the cache, so stores may as well bypass it
 
 
 @inline
 def _copy_short_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
-    """Rows of `unit` to `2 * unit` bytes, each as one move or as two that overlap."""
+    """Copy rows of `unit` to `2 * unit` bytes, each by one move of constant size or by two that overlap."""
     count, dst_pitch, src_pitch = plane.inner.extent, plane.inner.dst_stride, plane.inner.src_stride
     tail = plane.width - unit if unit > 1 else 0
     for line in range(plane.outer.extent):
@@ -50,7 +52,10 @@ def _move_ends(dst: int, src: int, width: int, unit: int) -> None:
 
 @inline
 def _pack_odd_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
-    """Into adjacent rows, one move of `2 * unit` will do: the next row overwrites what is too much."""
+    """Copy rows of between `unit` and `2 * unit` bytes into adjacent places, by one move of `2 * unit` each.
+
+    The next row overwrites the surplus. The last row has no next one, so it is copied exactly.
+    """
     width, src_pitch = plane.width, plane.inner.src_stride
     for line in range(plane.outer.extent):
         to, start = dst + line * plane.outer.dst_stride, src + line * plane.outer.src_stride
@@ -63,7 +68,10 @@ def _pack_odd_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
 
 @helper
 def _copy_sparse_rows(dst: int, src: int, plane: Plane) -> None:
-    """Short rows whose stores each miss the cache. Beside that wait, a few branches cost nothing."""
+    """Copy short rows that are so far apart that every store misses the cache.
+
+    Beside that wait the branches on the width cost nothing, so one loop serves all widths.
+    """
     count, dst_pitch, src_pitch = plane.inner.extent, plane.inner.dst_stride, plane.inner.src_stride
     ahead = HOST_TUNING.prefetch_rows
     for line in range(plane.outer.extent):
@@ -71,7 +79,7 @@ def _copy_sparse_rows(dst: int, src: int, plane: Plane) -> None:
         for _ in range(count):
             prefetch_to_write(to + ahead * dst_pitch)
             prefetch(start + ahead * src_pitch)
-            width = plane.width  # read anew, or LLVM would compile a loop for each branch
+            width = plane.width  # read inside the loop, or LLVM would compile a whole loop for each branch
             if width < 2:
                 move_bytes(to, start, 1)
             elif width < 4:
@@ -90,7 +98,7 @@ def _copy_sparse_rows(dst: int, src: int, plane: Plane) -> None:
 
 @helper
 def _can_pick(plane: Plane) -> bool:
-    """Small items into adjacent places, from an image's channel, every other sample or a reversed run."""
+    """Whether vector shuffles can gather the rows: an image's channel, every other sample, a reversed run."""
     width, pitch = plane.width, plane.inner.src_stride
     is_listed = pitch == -width or (width < pitch <= 4 and pitch % width == 0)
     return width <= 2 and plane.inner.dst_stride == width and plane.inner.extent > _PICKED and is_listed
@@ -98,11 +106,12 @@ def _can_pick(plane: Plane) -> bool:
 
 @helper
 def _pick_rows(dst: int, src: int, plane: Plane) -> None:
+    """A shuffle also reads the gap after its last item, which may not be ours. So the last row goes alone."""
     width, pitch, last = plane.width, plane.inner.src_stride, plane.inner.extent - 1
     for line in range(plane.outer.extent):
         line_dst, line_src = dst + line * plane.outer.dst_stride, src + line * plane.outer.src_stride
         for first in range(0, last, _PICKED):
-            row = min(first, last - _PICKED)  # the last row goes alone, since nothing after it may be read
+            row = min(first, last - _PICKED)
             to, start = line_dst + row * width, line_src + row * pitch
             if pitch == -1:
                 pick_items(to, start, 1, -1, _PICKED)
@@ -137,7 +146,7 @@ def _copy_lines(dst: int, src: int, width: int, dst_ahead: int, src_ahead: int) 
 
 @inline
 def _stream_lines(dst: int, src: int, width: int, src_ahead: int) -> None:
-    """Write whole lines without reading them first, which saves a third of the memory traffic."""
+    """Write whole cache lines without reading them first, which saves a third of the memory traffic."""
     head, end = -dst % _LINE, width - (dst + width) % _LINE
     move_bytes(dst, src, head)
     for offset in range(head, end, _LINE):
@@ -155,7 +164,7 @@ def _copy_long_rows(dst: int, src: int, plane: Plane) -> None:
         to, start = dst + line * outer.dst_stride, src + line * outer.src_stride
         for _ in range(inner.extent):
             if streams:
-                prefetch_to_write(to + inner.dst_stride)  # the next row's partial lines
+                prefetch_to_write(to + inner.dst_stride)  # the next row's ends, which are not streamed
                 prefetch_to_write(to + inner.dst_stride + width - 1)
                 _stream_lines(to, start, width, src_ahead)
             elif width < HOST_TUNING.libc_width:
@@ -228,7 +237,7 @@ def square_side(plane: Plane) -> int:
 
 @compiled
 def transpose_plane(dst: int, src: int, plane: Plane) -> None:
-    """The last square each way overlaps the one before it, so no edge is left over."""
+    """Transpose square by square. The last one each way overlaps its neighbour, so no edge is left over."""
     unit, side, length, height = plane.width, square_side(plane), plane.inner.extent, plane.outer.extent
     dst_pitch, src_pitch = plane.outer.dst_stride, plane.inner.src_stride
     for top in range(0, height, side):

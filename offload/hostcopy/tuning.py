@@ -8,7 +8,7 @@ KiB, MiB = 1 << 10, 1 << 20
 class _HostTuning(Struct):
     # Threads. "Work" is a copy's time, given as the size of a flat copy that takes as long.
     work_per_thread: int = 48 * KiB
-    cached_work: int = 384 * KiB  # less is done sooner alone, from this core's own cache
+    cached_work: int = 384 * KiB  # a smaller copy is quicker on one thread, whose cache may hold it
     pieces_per_thread: int = 4  # so that the others can make up for a thread that is late
     largest_piece: int = 1 * MiB  # a transposing piece must fit in the second-level cache
 
@@ -16,12 +16,14 @@ class _HostTuning(Struct):
     streaming_bytes: int = 24 * MiB
     streaming_width: int = 256
 
-    libc_width: int = 1024  # from here on, memcpy is as quick as our prefetching loop
+    libc_width: int = 1024  # for rows this wide, memcpy is as quick as our prefetching loop
     prefetch_bytes: int = 2048
     prefetch_rows: int = 16
     sparse_rows: int = 64  # a loop over fewer rows ends before prefetching pays
-    few_rows: int = 8  # a loop over fewer spends its time starting and ending, so a longer axis goes first
-    short_width: int = 32  # for rows up to this width
+    # An inner loop over fewer than `few_rows` rows, of up to `short_width` bytes, spends its time starting
+    # and ending. A longer axis then becomes the inner one.
+    few_rows: int = 8
+    short_width: int = 32
     tile_side: int = 64  # items
     smallest_tile: int = 256  # items; a smaller plane is copied whole
 

@@ -69,12 +69,12 @@ def _open(capsule: object) -> tuple[DLTensor, _VersionedTensor | None]:
 
 
 def read(array: Any) -> Operand:
-    """The capsule stays unconsumed, so that its own destructor releases the array."""
+    """The Operand owns the capsule. That is never marked as used, so its destructor frees the export."""
     device_type, device_id = array.__dlpack_device__()
     if device_type in (DLPACK_CPU, _CUDA_HOST):
         device, stream = HOST, None
     elif device_type in (DLPACK_CUDA, _CUDA_MANAGED):
-        # The producer makes this stream wait for its work, and every copy is ordered after it.
+        # The producer makes the stream that we name wait for its work, and every copy follows that stream.
         device, stream = registry.gpu_number(device_id), _LEGACY_DEFAULT_STREAM
     else:
         raise TypeError(
@@ -86,7 +86,7 @@ def read(array: Any) -> Operand:
         capsule = array.__dlpack__(stream=stream)
 
     tensor, versioned = _open(capsule)
-    # Before version 1 a capsule cannot say, and NumPy too then assumes read-only.
+    # A capsule from before version 1 cannot say whether it may be written. Like NumPy, we assume not.
     is_writable = versioned is not None and not versioned.flags & (_READ_ONLY | _IS_COPY)
     if tensor.lanes != 1 or (tensor.code, tensor.bits) not in TYPE_NAMES:
         raise TypeError(

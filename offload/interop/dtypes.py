@@ -84,7 +84,10 @@ def as_items(value: Any, dtype: ItemType) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _number_as_item(value: float, spelling: str, dtype: ItemType) -> Any:
-    """The checks take longer than a small fill. `spelling` tells 0.0 from -0.0, and 1 from 1.0."""
+    """It is cached because the checks take longer than a small fill.
+
+    `spelling` is there for the cache's key, in which 0.0 would otherwise equal -0.0, and 1 equal 1.0.
+    """
     return _as_items(value, dtype)
 
 

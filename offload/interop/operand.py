@@ -14,7 +14,7 @@ from .dtypes import ItemType, field_runs, require_same_type
 
 
 class Operand(NamedTuple):
-    """Compiled code reads the fields by position, and its integers have 64 bits."""
+    """An array of any library. `views.read_view` reads the fields by position, so their order matters."""
 
     address: int
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ operand_of = functools.partial(tuple.__new__, Operand)  # twice as quick as call
 
 
 class OwnArray:
-    """The base of DeviceArray, for the modules beneath it."""
+    """The base of DeviceArray, by which the layers beneath `arrays` recognise one without importing it."""
 
     __slots__ = ("__weakref__", "_operand")
     _operand: Operand

@@ -39,7 +39,7 @@ def as_pointer(given: Any) -> Any:
 
 
 def _is_a(kind: type, module: str, name: str) -> bool:
-    """Imports nothing: a library that is not loaded has made no arrays."""
+    """It never imports the library: if the program has not, then this cannot be one of its arrays."""
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
@@ -89,7 +89,11 @@ def _refuse_tensor(tensor: Any) -> None:
 
 
 def read_tensor(tensor: Any) -> Operand:
-    """PyTorch's CUDA array interface is slow, names no stream, and hides the lazy bits."""
+    """Read a tensor's own attributes.
+
+    Its CUDA array interface is slow and names no stream. It also hides that a tensor is lazily conjugated or
+    negated, in which case the bytes in memory are not the tensor's values.
+    """
     torch = sys.modules["torch"]
     is_lazy = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
     if is_lazy or tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
@@ -97,7 +101,7 @@ def read_tensor(tensor: Any) -> Operand:
     device, stream, shape = HOST, 0, tensor.shape
     if tensor.is_cuda:
         ordinal = tensor.get_device()
-        # What PyTorch's own generated code calls; `torch.cuda.current_stream` costs as much as a small copy.
+        # `torch.cuda.current_stream` costs as much as a small copy, so call what PyTorch's compiler calls.
         device, stream = registry.gpu_number(ordinal), torch._C._cuda_getCurrentRawStream(ordinal)
     if (device == HOST and not tensor.is_cpu) or len(shape) > MAX_RANK:
         _refuse_tensor(tensor)

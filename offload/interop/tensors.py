@@ -1,6 +1,6 @@
 """Reading a plain PyTorch tensor from compiled code, through DLPack's C exchange API.
 
-It is several times as quick as `readers.read_tensor`, which gets all that this declines.
+That is several times as quick as `readers.read_tensor`, which takes over whenever this declines a tensor.
 """
 
 import sys
@@ -53,7 +53,7 @@ _TORCH = static(_Torch)
 
 
 def learn(torch: Any) -> None:
-    """Older releases of PyTorch lack the API."""
+    """Note the addresses that `read_tensor_quickly` needs. An older PyTorch lacks the API."""
     capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     api = dlpack.capsule_pointer(capsule, b"dlpack_exchange_api") if capsule else 0
     if api and at(_ExchangeApi, api).major == 1 and at(_ExchangeApi, api).dltensor_from_py_object_no_sync:
@@ -72,7 +72,7 @@ def _is_false(answer: int) -> bool:
 
 @helper
 def _succeeds(result: int) -> bool:
-    return result & 0xFFFFFFFF == 0  # it is C's `int`
+    return result & 0xFFFFFFFF == 0  # the API returns C's `int`, so the high half of the word is undefined
 
 
 @helper
@@ -106,7 +106,7 @@ def read_tensor_quickly(view: View, array: Object) -> int:
     """The address of our dtype object for it, or 0 to decline. The caller holds the GIL."""
     if at(PyObject, array).type != _TORCH.tensor_class:
         return 0
-    # The DLTensor's own type does not tell all of PyTorch's apart.
+    # Several of PyTorch's dtypes have the same code in a DLTensor, so look at the dtype object itself.
     theirs = PyObject_GetAttr(array, _TORCH.dtype)
     Py_DecRef(theirs)
     for number in range(_TYPE_COUNT):

@@ -150,7 +150,7 @@ def without_gil(function: F) -> F:
 
 
 def preload(function: Callable[..., Any]) -> None:
-    """Load a builtin that a finaliser will call. Loading takes a lock, which a finaliser must not."""
+    """Load a builtin that a finaliser will call. Loading takes numba's lock, and a finaliser must not."""
     target = function.func  # type: ignore[attr-defined]
     if isinstance(target, _Unloaded):
         target.load()

@@ -1,4 +1,4 @@
-"""`Queue`."""
+"""`Queue`: the asynchronous forms of the copying calls, in order, on a stream or a worker thread."""
 
 from types import TracebackType
 from typing import Any, NoReturn, Self

@@ -108,7 +108,8 @@ class TaskQueue:
         self._own_stream: int | None = None
         require_open(target.number)
         self._target, self._stream_owner, self._lock = target, stream_owner, threading.RLock()
-        # By number: an Event, and what it needs alive. Threads retire entries without a lock.
+        # By number: an Event, with its operands and dependencies. Any thread may retire entries without the
+        # lock, since each step of that is one operation on this dict.
         self._pending: dict[int, tuple[Event, object, object]] = {}
         self.retired = 0  # the Events numbered below it are over
         self.is_closed = self._is_watched = False
@@ -188,7 +189,7 @@ class TaskQueue:
         return self.scheduler.worker.thread.value == threading.get_ident()
 
     def rest(self) -> None:
-        """Give up the worker and the reaper's watch, if there is no work."""
+        """If there is no work, end the worker thread and leave the reaper's list. A submission undoes it."""
         if self._lock.acquire(blocking=False):
             try:
                 if self.retired == self.scheduler.submitted:
@@ -216,7 +217,7 @@ class TaskQueue:
             self._destroy_stream()
 
     def _start_afresh(self) -> None:
-        """In a forked child, which has none of the parent's threads."""
+        """In a forked child, fail what was pending and forget the worker, which exists only in the parent."""
         for event, _, _ in self._pending.values():
             event._failures.is_told = True
             if event._task.state[0] < FINISHED:

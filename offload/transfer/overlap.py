@@ -60,9 +60,9 @@ def _add_term(search: _Search, size: int, drift: int, extent: int) -> None:
     if size < 0:
         size, drift, fewest, most = -size, -drift, -most, 0
     for position in range(search.count):
-        twin = search.terms[position]
-        if twin.size == size and twin.drift == drift:
-            _set_term(twin, size, drift, twin.fewest + fewest, twin.most + most)
+        equal = search.terms[position]
+        if equal.size == size and equal.drift == drift:
+            _set_term(equal, size, drift, equal.fewest + fewest, equal.most + most)
             return
     position = search.count
     while position > 0 and search.terms[position - 1].size < size:

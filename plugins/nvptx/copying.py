@@ -3,7 +3,7 @@
 from offload.core.errors import log_fallback
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from offload.native import compiled, helper, local
-from offload.transfer.blocks import Block
+from offload.transfer.blocks import Block, fills_device_with_narrow_rows
 
 from .driver import CU_STREAM_LEGACY
 from .gpus import GPUS, Gpu, enter, finish, gpu_for, outcome_on_leaving, wait_for
@@ -18,8 +18,8 @@ from .staging import copy_staged
 def _follow_default_streams(gpu: Gpu, block: Block, route: int) -> bool:
     """Order a blocking copy after the work that callers have put on the primary contexts' default streams.
 
-    A copy that runs on that same stream is in order already. Staging has streams of its own, and both it and
-    the dispatcher's fallbacks read host memory from the CPU, so they have to wait here.
+    A copy that runs on that same stream is in order already. Staging has streams of its own, and reads host
+    memory from the CPU, so it has to wait here.
     """
     if is_between_gpus(block) and not wait_for(GPUS.by_ordinal[block.src.region.ordinal]):
         return False
@@ -76,7 +76,8 @@ def _take_route(gpu: Gpu, blocks: Block, count: int, route: int, policy: Executi
 def copy_blocks(blocks: Block, count: int, policy: ExecutionPolicy) -> int:
     gpu = gpu_for(blocks)
     route = choose_route(local(Reason), gpu, blocks, count, policy)
-    if route == DECLINE and policy.is_queued:
+    # The fallback for a pattern reads it from the CPU, so that decline too must follow the default stream.
+    if route == DECLINE and (policy.is_queued or not fills_device_with_narrow_rows(blocks)):
         return DECLINED
     return (
         outcome_on_leaving(_take_route(gpu, blocks, count, route, policy)) if enter(gpu.context) else FAILED

@@ -84,8 +84,8 @@ def _spread_rows(shape: RowShape, chunk: BlockBuilder, busy_threads: int) -> Non
     steps = shape.repeated.extent
     shape.repeats = repeats = min(1 + inner * steps // busy_threads, most_repeats(shape.unit))
     # Enough neighbours share the steps that a thread block covers adjacent memory at each of them.
-    shape.lane_bits = _ceil_log2(min(ceil_div(THREADS, inner), ceil_div(steps, repeats)))
-    shape.threads = inner * (ceil_div(steps, repeats << shape.lane_bits) << shape.lane_bits)
+    shape.spacing_bits = _ceil_log2(min(ceil_div(THREADS, inner), ceil_div(steps, repeats)))
+    shape.threads = inner * (ceil_div(steps, repeats << shape.spacing_bits) << shape.spacing_bits)
 
 
 @helper

@@ -128,6 +128,17 @@ def test_read_only_gpu_memory_is_a_source_only(route):
             offload.fill(dst, 1)
 
 
+def test_a_plan_takes_each_piece_of_a_reserved_range_for_an_allocation():
+    rows = [offload.from_pointer(pieces() + number * _PIECE, 64, "u1", device=GPU) for number in (0, 1, 3, 4)]
+    offload.plan([(row, HOST[0] * value) for value, row in enumerate(rows[:3])])()
+    assert [offload.to_host(row).max() for row in rows[:3]] == [0, 1, 2]
+    with nothing_started(), pytest.raises(ValueError, match="dst is read-only"):
+        offload.plan([(row, HOST[0]) for row in rows])
+    in_the_hole = Exporter(rows[1], shape=(2, 64), strides=(_PIECE, 1))
+    with nothing_started(), pytest.raises(ValueError, match="allocation"):
+        offload.plan([(HOST[0], rows[0]), (HOST[1:3], in_the_hole), (HOST[3], rows[2])])
+
+
 def test_a_stream_that_is_being_captured_is_refused():
     relaxed, stream = 2, new_stream()
     memory, array, _ = mirrored_array("gpu", (64, 64), "u1")

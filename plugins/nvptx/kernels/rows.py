@@ -31,7 +31,7 @@ class RowShape(Struct):
     width: int
     threads: int
     repeats: int  # the steps that a thread takes, up to `most_repeats`
-    lane_bits: int  # a thread's steps are 2**lane_bits apart, and its neighbours take those between
+    spacing_bits: int  # a thread's steps are 2**spacing_bits apart, and its neighbours take those between
     repeated: GridAxis
     rank: int
     axes: GridAxes  # only `rank` of them are stored
@@ -89,13 +89,13 @@ class _Step:
 
 
 def _steps(k: Emitter, shape: Any, unit: int, rest: Value, dst: Value, src: Value) -> list[_Step]:
-    axis, lane_bits, repeats = shape.repeated, shape.lane_bits, shape.repeats
-    lane_zero = rest >> lane_bits << lane_bits
-    first = (lane_zero * repeats + rest - lane_zero).assume_32_bits()
-    count = k.select(first < axis.extent, (axis.extent - 1 - first >> lane_bits) + 1, 0)
+    axis, spacing_bits, repeats = shape.repeated, shape.spacing_bits, shape.repeats
+    first_neighbour = rest >> spacing_bits << spacing_bits
+    first = (first_neighbour * repeats + rest - first_neighbour).assume_32_bits()
+    count = k.select(first < axis.extent, (axis.extent - 1 - first >> spacing_bits) + 1, 0)
     count = k.select(count < repeats, count, repeats)
     dst, src = dst + first * axis.dst_stride, src + first * axis.src_stride
-    dst_step, src_step = axis.dst_stride << lane_bits, axis.src_stride << lane_bits
+    dst_step, src_step = axis.dst_stride << spacing_bits, axis.src_stride << spacing_bits
     return [_Step(dst + n * dst_step, src + n * src_step, count > n) for n in range(most_repeats(unit))]
 
 

@@ -42,8 +42,8 @@ class _Tile:
         _, tile_along = divide(rest, shape.axes[1])
 
         # Neighbouring threads take neighbouring items of the side that this phase touches.
-        lanes = min(self.across if is_reading else self.along, THREADS)
-        fast, slow = (k.thread % lanes, lanes), (k.thread // lanes, THREADS // lanes)
+        neighbours = min(self.across if is_reading else self.along, THREADS)
+        fast, slow = (k.thread % neighbours, neighbours), (k.thread // neighbours, THREADS // neighbours)
         (along, along_step), (across, across_step) = (slow, fast) if is_reading else (fast, slow)
         along_stride = shape.along.src_stride if is_reading else shape.along.dst_stride
         across_stride = shape.across.src_stride if is_reading else shape.across.dst_stride
