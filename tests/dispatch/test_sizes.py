@@ -5,14 +5,24 @@ import os
 
 import numpy as np
 import pytest
-from machine import DEVICES, FAKE, GPU, PLACES, intercepted, needs_gpu
+from machine import DEVICES, FAKE, GPU, PLACES, intercepted, needs_gpu, overridden
 
 import offload
+from offload_plugins.nvptx import routes
+from offload_plugins.nvptx.tuning import TUNING
 
 GiB = 1 << 30
 pytestmark = pytest.mark.skipif(
     os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE < 15 * GiB, reason="needs 16 GiB of memory"
 )
+
+
+@pytest.fixture
+def not_item_by_item():
+    """With OFFLOAD_NVPTX_ROUTE=driver, billions of scattered items would take a driver call each."""
+    preferred = TUNING.preferred_route
+    with overridden(TUNING, preferred_route=routes.AUTO if preferred == routes.DRIVER else preferred):
+        yield
 
 
 def sparse(place, nbytes):
@@ -67,7 +77,7 @@ def test_openmps_offsets_pass_32_bits(place, route):
 
 
 @pytest.mark.parametrize("place", ["host", pytest.param("gpu", marks=needs_gpu)])
-def test_more_than_2_to_the_32_items(place):
+def test_more_than_2_to_the_32_items(place, not_item_by_item):
     """A prime width makes a position that wraps around land on another value."""
     row = np.random.default_rng(0).integers(1, 256, 65_521, "u1")
     rows = offload.empty((65_600, len(row)), "u1", **PLACES[place])
@@ -79,7 +89,7 @@ def test_more_than_2_to_the_32_items(place):
 
 @needs_gpu
 @pytest.mark.parametrize("step", [1, -1])
-def test_one_axis_of_more_than_2_to_the_32_items_on_a_gpu(step):
+def test_one_axis_of_more_than_2_to_the_32_items_on_a_gpu(step, not_item_by_item):
     cupy = pytest.importorskip("cupy")
     src = cupy.random.default_rng(0).integers(0, 2**32, 2**30 + 5, "u4").view("u1")
     dst, host = cupy.zeros_like(src), np.zeros(src.size, "u1")
@@ -95,7 +105,7 @@ def test_one_axis_of_more_than_2_to_the_32_items_on_a_gpu(step):
 
 
 @pytest.mark.parametrize("place", ["host", pytest.param("gpu", marks=needs_gpu)])
-def test_few_items_with_a_long_span(place):
+def test_few_items_with_a_long_span(place, not_item_by_item):
     """The real parts of complex numbers: their count fits in 31 bits, but their offsets do not."""
     count = 2**28 + 1
     real = reshaped(offload.empty(8 * count, "u1", **PLACES[place]), count, "u4", (8,))
