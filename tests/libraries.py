@@ -19,9 +19,9 @@ from machine import FAKE, GPU, cuda
 import offload
 from offload.interop import readers, tensors
 from offload.interop.dlpack import DLTensor
+from offload_plugins.nvptx.driver import CUDA_ERROR_NOT_READY
 
 CYCLES = 200_000_000  # a tenth of a second
-_NOT_READY = 600
 # These keep their arrays, as a caching allocator would. Freeing one from inside a stream would wait for it.
 _launched = []
 
@@ -42,7 +42,7 @@ class _Stream:
         self.current.stream = self._outer
 
     def query(self):
-        return cuda("cuStreamQuery", self._handle) != _NOT_READY
+        return cuda("cuStreamQuery", self._handle) != CUDA_ERROR_NOT_READY
 
     def synchronize(self):
         assert cuda("cuStreamSynchronize", self._handle) == 0

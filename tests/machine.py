@@ -87,6 +87,7 @@ PLACES = {
     "other-opaque": {"device": OPAQUE_DEVICES[1]},
 }
 DEVICES = {name: place["device"] for name, place in PLACES.items() if "kind" not in place}
+MAPPED_EVERYWHERE = 3  # cuMemHostRegister's flags for every context, and for kernels
 needs_gpu = pytest.mark.skipif(FAKE is not None, reason="needs a real GPU")
 
 
@@ -100,6 +101,18 @@ def cuda(symbol, *arguments):
 def raw_cuda(symbol, *arguments):
     address = ctypes.cast(getattr(LIBCUDA, symbol), ctypes.c_void_p).value
     return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * len(arguments))(address)(*arguments)
+
+
+@contextlib.contextmanager
+def registered(*arrays, flags=MAPPED_EVERYWHERE):
+    """Pin whole pages of host memory where they are, as another library would."""
+    for array in arrays:
+        assert cuda("cuMemHostRegister_v2", array.ctypes.data, array.nbytes, flags) == 0
+    try:
+        yield
+    finally:
+        for array in arrays:
+            assert cuda("cuMemHostUnregister", array.ctypes.data) == 0
 
 
 _ANY_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 11)  # surplus arguments do no harm

@@ -87,7 +87,7 @@ def copy(dst: Any, src: Any) -> None:
     Raises TypeError or ValueError, having written nothing, for bad arguments, and OffloadError if a
     device fails.
     """
-    # This repeats `copy_arrays`, since one more Python call would add a sixth to a small copy's time.
+    # This repeats `copy_arrays`, since one more Python call would add an eighth to a small copy's time.
     outcome = _copy_plain(dst, src, BLOCKING)
     if outcome == DECLINED:
         copy_items("copy", describe(dst), describe(src))

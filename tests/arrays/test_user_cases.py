@@ -9,35 +9,26 @@ import mmap
 import ml_dtypes
 import numpy as np
 import pytest
-from machine import DEVICES, GPU, cuda, needs_gpu
+from machine import DEVICES, GPU, MAPPED_EVERYWHERE, cuda, needs_gpu, registered
 from numpy.lib.stride_tricks import sliding_window_view
 
 import offload
 from offload.native import Word
 
 _PAGE = mmap.PAGESIZE
-_MAPPED_EVERYWHERE, _READ_ONLY = 3, 8
+_READ_ONLY = 8
 _REGISTERED = {  # the pages of four, and the flags
-    "registered": (np.s_[:], _MAPPED_EVERYWHERE),
-    "start-registered": (np.s_[: 2 * _PAGE], _MAPPED_EVERYWHERE),
-    "end-registered": (np.s_[2 * _PAGE :], _MAPPED_EVERYWHERE),
-    "middle-registered": (np.s_[_PAGE : 3 * _PAGE], _MAPPED_EVERYWHERE),
-    "registered-for-reading": (np.s_[:], _MAPPED_EVERYWHERE | _READ_ONLY),
+    "registered": (np.s_[:], MAPPED_EVERYWHERE),
+    "start-registered": (np.s_[: 2 * _PAGE], MAPPED_EVERYWHERE),
+    "end-registered": (np.s_[2 * _PAGE :], MAPPED_EVERYWHERE),
+    "middle-registered": (np.s_[_PAGE : 3 * _PAGE], MAPPED_EVERYWHERE),
+    "registered-for-reading": (np.s_[:], MAPPED_EVERYWHERE | _READ_ONLY),
 }
 RECORD = np.dtype([("tag", "u1"), ("value", "f8")])
 
 
 def ar(*shape):
     return np.arange(np.prod(shape, dtype=int)).reshape(shape)
-
-
-@contextlib.contextmanager
-def registered(pages, flags):
-    assert cuda("cuMemHostRegister_v2", pages.ctypes.data, pages.size, flags) == 0
-    try:
-        yield
-    finally:
-        assert cuda("cuMemHostUnregister", pages.ctypes.data) == 0
 
 
 @pytest.fixture(params=["pageable", "pinned", "managed", "file", *_REGISTERED])
@@ -53,7 +44,7 @@ def host(request, tmp_path):
     else:
         pages = np.frombuffer(mmap.mmap(-1, 4 * _PAGE, flags=mmap.MAP_PRIVATE), "u1")
         part, flags = _REGISTERED.get(request.param, (None, 0))
-        with registered(pages[part], flags) if part else contextlib.nullcontext():
+        with registered(pages[part], flags=flags) if part else contextlib.nullcontext():
             yield pages
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from blocks import mirrored_array
 from gates import new_stream, opaque_copies, stalled
-from machine import GPU, HOST_DEVICES, OPAQUE_DEVICES, cuda, intercepted, overridden
+from machine import GPU, HOST_DEVICES, OPAQUE_DEVICES, cuda, intercepted, overridden, registered
 
 import offload
 from offload.fortran import assign
@@ -121,17 +121,6 @@ def test_a_plan_notices_which_ever_of_its_allocations_is_freed(freed, device):
     assert result.all()
     for pointer in pointers:
         offload.omp_target_free(pointer, device)
-
-
-@contextlib.contextmanager
-def registered(*arrays):
-    for array in arrays:
-        assert cuda("cuMemHostRegister_v2", array.ctypes.data, array.nbytes, 3) == 0
-    try:
-        yield
-    finally:
-        for array in arrays:
-            assert cuda("cuMemHostUnregister", array.ctypes.data) == 0
 
 
 def pageable_rows(count):
