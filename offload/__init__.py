@@ -8,6 +8,7 @@ from .arrays.explanation import Explanation, explain
 from .arrays.indexed import copy_indexed
 from .arrays.plans import Plan, plan
 from .core.errors import OffloadError, OutOfMemoryError, last_error
+from .device.allocation import trim
 from .device.registry import Device, devices
 from .mapping.constructs import mapped, target_data, target_enter_data, target_exit_data, target_update
 from .mapping.routines import (
@@ -89,4 +90,5 @@ __all__ = [
     "testing",
     "to_device",
     "to_host",
+    "trim",
 ]

@@ -7,6 +7,7 @@ waits for them. Any copy that fails to follow a stream therefore sees the old va
 
 import contextlib
 import ctypes
+import struct
 import sys
 import threading
 import types
@@ -17,8 +18,11 @@ from gates import new_stream
 from machine import FAKE, GPU, cuda
 
 import offload
-from offload.interop import readers, tensors
+from offload.dispatch import current_streams
+from offload.interop import readers, storages, tensors
 from offload.interop.dlpack import DLTensor
+from offload.interop.readers import describe
+from offload.interop.views import addresses_of
 from offload_plugins.nvptx.driver import CUDA_ERROR_NOT_READY
 
 CYCLES = 200_000_000  # a tenth of a second
@@ -83,7 +87,62 @@ class _TorchStream(_Stream):
     cuda_stream = property(lambda self: self._handle)
 
 
-class _Tensor(_Array):
+class _Storage:
+    """`resize_(0)` hands the memory to a next user, who overwrites it once the recorded streams allow."""
+
+    def __init__(self, tensor):
+        _, start, stop = addresses_of(describe(tensor._memory))
+        self._inside = tensors.StorageImpl(references=2, data=start, nbytes=stop - start)
+        self._cdata, self._memory, self.recorded = ctypes.addressof(self._inside), tensor._memory, set()
+        self.device = tensor.device
+
+    def data_ptr(self):
+        return self._inside.data
+
+    def nbytes(self):
+        return self._inside.nbytes
+
+    def resize_(self, nbytes):
+        backing, size = FAKE.memory.translate(self._inside.data, 1), self._inside.nbytes
+        self._inside.data = self._inside.nbytes = nbytes
+        _launched.append(self)
+        if self.recorded:
+            FAKE.launch(*self.recorded, lambda: ctypes.memset(backing, 0xEE, size))
+        else:
+            ctypes.memset(backing, 0xEE, size)
+
+
+class _Tensor(_Array, float):
+    """It is a float so that, as in a real tensor, a word of the object holds the address of a TensorImpl."""
+
+    def __new__(cls, memory, storage=None):
+        impl = tensors.TensorImpl()
+        self = float.__new__(cls, *struct.unpack("d", struct.pack("q", ctypes.addressof(impl))))
+        self._impl, self._cdata, self._version = impl, ctypes.addressof(impl), 0
+        return self
+
+    def __init__(self, memory, storage=None):
+        super().__init__(memory)
+        self._storage = storage or _Storage(self)
+        self._impl.storage = self._storage._cdata
+
+    def __getitem__(self, index):
+        return type(self)(self._memory[index], self._storage)
+
+    def untyped_storage(self):
+        return self._storage
+
+    def record_stream(self, stream):
+        self._storage.recorded.add(stream.cuda_stream)
+
+    def detach(self):
+        return self
+
+    def requires_grad_(self, requires_grad):
+        return self
+
+    _base = "a base, so that it never counts as a temporary"
+    device = property(lambda self: "cuda" if self._is_on_gpu else "cpu")
     current = _TorchStream.current
     requires_grad = is_quantized = is_nested = False
     layout = "strided"
@@ -97,7 +156,7 @@ class _Tensor(_Array):
     is_neg = is_conj
 
     def get_device(self):
-        return 0
+        return 0 if self._is_on_gpu else -1
 
     def data_ptr(self):
         return self._address
@@ -157,7 +216,10 @@ def _stand_in_torch(tensor_class):
         place = {"kind": "pinned"} if device == "cpu" else {}
         return tensor_class(offload.empty(shape, dtype, device=GPU, **place)).fill_(value)
 
-    return types.SimpleNamespace(
+    torch = types.ModuleType("torch")
+    vars(torch).update(
+        nn=types.SimpleNamespace(Parameter=tensor_class),
+        is_grad_enabled=lambda: True,
         Tensor=tensor_class,
         strided=tensor_class.layout,
         int32=np.dtype("i4"),
@@ -166,16 +228,21 @@ def _stand_in_torch(tensor_class):
         full=full,
         zeros=lambda shape, **options: full(shape, 0, **options),
         empty=lambda shape, **options: full(shape, 0, **options),
-        _C=types.SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: tensor_class.current.stream),
+        _C=types.SimpleNamespace(
+            _increment_version=lambda tensors: None,
+            _cuda_getCurrentRawStream=lambda ordinal: tensor_class.current.stream,
+        ),
         cuda=types.SimpleNamespace(
             Stream=_TorchStream,
             ExternalStream=_TorchStream,
+            _lazy_call=lambda function: function(),
             default_stream=lambda: _TorchStream(0),
             stream=lambda stream: stream or contextlib.nullcontext(),
             synchronize=lambda: cuda("cuCtxSynchronize"),
             _sleep=lambda cycles: FAKE.launch(tensor_class.current.stream, lambda: None),
         ),
     )
+    return torch
 
 
 class _CupyStream(_Stream):
@@ -190,6 +257,7 @@ class _CupyArray(_Array):
     current = _CupyStream.current
     dtype = property(lambda self: self._memory.dtype)
     strides = property(lambda self: self._memory.strides)
+    base = "a base, so that it never counts as a temporary"
     data = property(lambda self: types.SimpleNamespace(ptr=self._address, device_id=0))
 
 
@@ -198,33 +266,47 @@ class _NumbaStream(_Stream):
         return 0, self._handle
 
 
+def _forget_libraries():
+    """What we know of PyTorch is learnt at the first tensor of each class, and its streams at an import."""
+    tensors.TORCH.tensor_class = tensors.TORCH.parameter_class = 0
+    for cached in (readers.reader_for, storages._torch_stream):
+        cached.cache_clear()
+    current_streams.look_again()
+
+
 @pytest.fixture(params=["stand-in", "stand-in with the exchange API"] if FAKE else ["real"])
-def torch_on_gpu(request, monkeypatch):
+def torch_on_gpu(request):
     if not FAKE:
-        yield pytest.importorskip("torch")
+        torch = pytest.importorskip("torch")
+        torch.cuda.init()
+        yield torch
         return
     torch = _stand_in_torch(_Tensor if request.param == "stand-in" else _ExchangingTensor)
-    monkeypatch.setitem(sys.modules, "torch", torch)
-    # What we know of PyTorch is learnt at the first tensor of each class, so it is forgotten on both sides.
-    readers.reader_for.cache_clear()
-    readers.reader_for(torch.Tensor)
-    yield torch
-    torch.cuda.synchronize()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torch", torch)
+        _forget_libraries()
+        readers.reader_for(torch.Tensor)
+        yield torch
+        torch.cuda.synchronize()
     _launched.clear()
-    tensors._TORCH.tensor_class = 0
-    readers.reader_for.cache_clear()
+    _forget_libraries()
 
 
 @pytest.fixture
-def cupy(monkeypatch):
+def cupy():
     if not FAKE:
-        return pytest.importorskip("cupy")
+        yield pytest.importorskip("cupy")
+        return
     streams = types.SimpleNamespace(
         Stream=_CupyStream, get_current_stream=lambda ordinal: _CupyStream(_CupyStream.current.stream)
     )
     stand_in = types.SimpleNamespace(ndarray=_CupyArray, asarray=_CupyArray, cuda=streams)
-    monkeypatch.setitem(sys.modules, "cupy", stand_in)
-    return stand_in
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", stand_in)
+        patch.setitem(sys.modules, "cupy.cuda", streams)
+        current_streams.look_again()
+        yield stand_in
+    current_streams.look_again()
 
 
 @pytest.fixture

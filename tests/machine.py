@@ -8,14 +8,16 @@ import contextlib
 import ctypes
 import itertools
 import os
+from pathlib import Path
 
 import pytest
 
 import offload
 from offload.device.device_table import require_open
+from offload.native import Word
+from offload.native.signatures import call_c
 from offload_plugins.nvptx import NvptxPlugin, driver
 from offload_plugins.nvptx.gpus import GPUS as GPU_STATE
-from offload_plugins.nvptx.gpus import current
 
 
 class OpaquePlugin(offload.plugin.Plugin):
@@ -94,13 +96,16 @@ needs_gpu = pytest.mark.skipif(FAKE is not None, reason="needs a real GPU")
 def cuda(symbol, *arguments):
     """Call the driver, real or fake, as another library would: in the first GPU's primary context."""
     require_open(GPU)
-    with current(GPU_STATE.by_ordinal[0].primary_context):
+    assert raw_cuda("cuCtxPushCurrent_v2", GPU_STATE.by_ordinal[0].primary_context.handle) == 0
+    try:
         return raw_cuda(symbol, *arguments)
+    finally:
+        raw_cuda("cuCtxPopCurrent_v2", Word())
 
 
 def raw_cuda(symbol, *arguments):
     address = ctypes.cast(getattr(LIBCUDA, symbol), ctypes.c_void_p).value
-    return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * len(arguments))(address)(*arguments)
+    return call_c(address, arguments, ctypes.c_int32)
 
 
 @contextlib.contextmanager
@@ -119,14 +124,30 @@ _ANY_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 11)  # surp
 _ENTRIES = []  # never freed, since another thread may be inside one
 
 
+def thread_names():
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((thread / "comm").read_text().strip())
+    return names
+
+
+def _is_reclaimer(get_name=ctypes.CDLL(None).prctl, PR_GET_NAME=16):  # noqa: B008
+    name = ctypes.create_string_buffer(16)
+    get_name(PR_GET_NAME, name)
+    return name.value == b"offload reclaim"
+
+
 @contextlib.contextmanager
-def intercepted(symbol, answer=lambda *_: None):
+def intercepted(symbol, answer=lambda *_: None, reclaimer_too=False):
     """Put `answer` in front of a driver function; None lets the call through. Yields the list of calls."""
     slot, calls = driver.TABLE.addresses[symbol], []
     original = slot.value
 
     @_ANY_FUNCTION
     def entry(*arguments):
+        if not reclaimer_too and _is_reclaimer():  # it comes at any time, for earlier tests' arrays
+            return call_through(original, *arguments)
         calls.append(arguments)
         return answer(*arguments) or call_through(original, *arguments)
 

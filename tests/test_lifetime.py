@@ -212,7 +212,7 @@ def test_memory_stays_flat(run_python):
             for number in range(10_000 // share):
                 device = {[DEVICES[place] for place in ("gpu", "host-device", "opaque")]}[number % 3]
                 offload.omp_target_free(offload.omp_target_alloc(4096, device), device)
-                offload.empty(4096 + number, "u1", device=device)
+                offload.empty(1 + number % 997, "u1", device=device)
 
         work(10)
         before = in_use()

@@ -12,13 +12,23 @@ from ..core.errors import last_exception
 from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from ..dispatch.submission import BLOCKING
 from ..entry.copying import copy_views, may_take_long
+from ..interop.destinations import (
+    describe_destination,
+    describe_pair,
+    is_temporary,
+    note_written,
+    require_same_unit,
+    temporary_error,
+)
 from ..interop.dtypes import PLAIN_VALUES, ItemType, as_items
 from ..interop.operand import Described, Operand, byte_pairs
 from ..interop.readers import NotAnArrayError, describe
-from ..interop.views import read_plain_array, read_view
+from ..interop.tensors import increment_version, is_plain_tensor
+from ..interop.views import may_be_temporary, read_plain_array, read_view
 from ..native import Object, builtin, compiled, local
 from ..native.cpython import release_gil, restore_gil
 from ..transfer.views import View, view_bytes
+from .awaiting import before_reading
 from .plans import Plan, run_plan
 
 
@@ -43,16 +53,20 @@ def _copy_described(dst: Object, src: Object, policy: ExecutionPolicy) -> int:
 def _copy_plain(dst: Object, src: Object, policy: ExecutionPolicy) -> int:
     """Copy between NumPy's, PyTorch's and our arrays of one plain dtype. It declines the rest."""
     dst_view, src_view = local(View), local(View)
-    dtype = read_plain_array(dst_view, dst)
-    if not dtype or dtype != read_plain_array(src_view, src):
+    dtype = read_plain_array(dst_view, dst, True)
+    if not dtype or dtype != read_plain_array(src_view, src, False) or may_be_temporary(dst):
         return DECLINED
-    return copy_views_for_python(dst_view, src_view, policy)
+    outcome = copy_views_for_python(dst_view, src_view, policy)
+    if outcome == DONE and is_plain_tensor(dst):
+        increment_version(dst)
+    return outcome
 
 
 def copy_bytes(operation: str, dst: Described, src: Described, policy: ExecutionPolicy = BLOCKING) -> None:
     """Copy whole items, whatever their types."""
     if _copy_described(dst, src, policy) == FAILED:
         raise last_exception(operation)
+    note_written(dst)
 
 
 def copy_items(operation: str, dst: Described, src: Described, policy: ExecutionPolicy = BLOCKING) -> None:
@@ -67,10 +81,10 @@ def copy_items(operation: str, dst: Described, src: Described, policy: Execution
         run_plan(Plan([(dst, src)], operation=operation), policy)
 
 
-def copy_arrays(dst: Any, src: Any, policy: ExecutionPolicy) -> object:
+def copy_arrays(dst: Any, src: Any, policy: ExecutionPolicy) -> tuple[object, ...]:
     outcome = _copy_plain(dst, src, policy)
     if outcome == DECLINED:
-        dst, src = describe(dst), describe(src)
+        dst, src = describe_pair("copy", dst, src)
         copy_items("copy", dst, src, policy)
     elif outcome == FAILED:
         raise last_exception("copy")
@@ -81,8 +95,8 @@ def copy(dst: Any, src: Any) -> None:
     """`dst[...] = src`, for any two views in any memory. Returns when `dst` is complete.
 
     The rule is `numpy.copyto` without casting: `src` broadcasts, overlap behaves as if `src` were read
-    first, and no byte outside `dst` is written. The copy follows the work already queued on each
-    operand's current stream.
+    first, and no byte outside `dst` is written. The copy follows the work on the default stream,
+    on PyTorch's and CuPy's current streams, and in our own queues on the same bytes.
 
     Raises TypeError or ValueError, having written nothing, for bad arguments, and OffloadError if a
     device fails.
@@ -90,18 +104,32 @@ def copy(dst: Any, src: Any) -> None:
     # This repeats `copy_arrays`, since one more Python call would add an eighth to a small copy's time.
     outcome = _copy_plain(dst, src, BLOCKING)
     if outcome == DECLINED:
-        copy_items("copy", describe(dst), describe(src))
+        copy_items("copy", *describe_pair("copy", dst, src))
+        if is_temporary(dst):
+            raise temporary_error("copy")
     elif outcome == FAILED:
         raise last_exception("copy")
 
 
-def _fill_source(value: Any, dtype: ItemType) -> Described:
+def _fill_source(value: Any, dtype: ItemType, policy: ExecutionPolicy) -> Described:
     """A device's or another library's array is copied as it is, and never converted."""
     if not isinstance(value, PLAIN_VALUES):
         with contextlib.suppress(NotAnArrayError):
             if isinstance(array := describe(value), Operand):
                 return array
-    return describe(as_items(value, dtype))
+            if policy is BLOCKING:
+                before_reading("fill", array)
+    items = describe(as_items(value, dtype))
+    # The caller may change its value as soon as a queued fill returns.
+    return items.copy() if policy is not BLOCKING and isinstance(items, np.ndarray) else items
+
+
+def fill_array(dst: Any, value: Any, policy: ExecutionPolicy) -> tuple[object, ...]:
+    require_same_unit("fill", dst, value)
+    dst = describe_destination(dst)
+    items = _fill_source(value, dst.dtype, policy)
+    copy_items("fill", dst, items, policy)
+    return dst, items
 
 
 def fill(dst: Any, value: Any) -> None:
@@ -109,14 +137,6 @@ def fill(dst: Any, value: Any) -> None:
 
     A value that the dtype cannot hold, such as 1.5 or 300 for uint8, is an error. Floats are rounded.
     """
-    dst = describe(dst)
-    copy_items("fill", dst, _fill_source(value, dst.dtype))
-
-
-def fill_from_snapshot(dst: Any, value: Any, policy: ExecutionPolicy) -> object:
-    """`fill`, with a private copy of a NumPy value, which the caller may change as soon as this returns."""
-    dst = describe(dst)
-    items = _fill_source(value, dst.dtype)
-    items = items.copy() if isinstance(items, np.ndarray) else items
-    copy_items("fill", dst, items, policy)
-    return dst, items
+    fill_array(dst, value, BLOCKING)
+    if is_temporary(dst):
+        raise temporary_error("fill")

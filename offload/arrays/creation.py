@@ -1,7 +1,6 @@
 """New arrays, and arrays over memory that already exists."""
 
 import functools
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,11 +9,12 @@ import numpy.typing as npt
 
 from ..core.errors import OutOfMemoryError, last_exception
 from ..device import registry
+from ..device.contract import DEVICE_MEMORY, MANAGED_MEMORY, PINNED_MEMORY
 from ..device.registry import Target
 from ..dispatch.validation import validate_range
 from ..interop.dtypes import ForeignType, ItemType, refuse_objects
 from ..interop.operand import Described, Geometry, Operand, as_ndarray, checked_geometry, device_of, is_dense
-from ..interop.readers import describe
+from ..interop.readers import as_address, describe
 from ..interop.views import addresses_of
 from ..native import with_gil
 from ..native.libc import PAGE_BYTES
@@ -23,7 +23,12 @@ from ..transfer.layouts import SIZE_LIMIT
 from .copying import copy_bytes
 from .device_array import DeviceArray, allocate_operand
 
-_KINDS = {"device": "device", "managed": "managed", "unified": "managed", "pinned": "pinned"}
+_KINDS = {
+    "device": DEVICE_MEMORY,
+    "managed": MANAGED_MEMORY,
+    "unified": MANAGED_MEMORY,
+    "pinned": PINNED_MEMORY,
+}
 _FRESH_BYTES = 32 << 20  # malloc gets blocks this large from the system, with no pages behind them yet
 
 _validate_range = with_gil(validate_range)
@@ -49,14 +54,18 @@ def _numpy_type(operation: str, dtype: ItemType) -> np.dtype[Any]:
     return dtype
 
 
-def _new(operation: str, target: Target, geometry: Geometry, dtype: ItemType, kind: str = "device") -> Any:
+def _new(
+    operation: str, target: Target, geometry: Geometry, dtype: ItemType, kind: int = DEVICE_MEMORY
+) -> Any:
     try:
         if target.number == HOST:
             return np.ndarray(geometry[0], _numpy_type(operation, dtype), strides=geometry[1])
         operand = allocate_operand(target, geometry, dtype, kind)
     except MemoryError as error:
         raise OutOfMemoryError(f"{operation}: {error}") from None
-    return as_ndarray(operand, _numpy_type(operation, dtype)) if kind == "pinned" else DeviceArray(operand)
+    return (
+        as_ndarray(operand, _numpy_type(operation, dtype)) if kind == PINNED_MEMORY else DeviceArray(operand)
+    )
 
 
 def empty(
@@ -116,7 +125,7 @@ def to_host(a: Any) -> np.ndarray[Any, Any]:
 
 
 def from_pointer(
-    ptr: int,
+    ptr: Any,
     shape: int | Iterable[int],
     dtype: npt.DTypeLike | ForeignType,
     *,
@@ -132,7 +141,7 @@ def from_pointer(
     target, item_type, address = (
         registry.target(device),
         _item_type("from_pointer", dtype),
-        operator.index(ptr),
+        as_address(ptr),
     )
     geometry = checked_geometry(shape, strides, item_type.itemsize)
     if not 0 <= address < SIZE_LIMIT or (address == 0 and 0 not in geometry[0]):

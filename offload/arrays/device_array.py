@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy.typing as npt
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..device import registry
-from ..device.allocation import Allocation
-from ..device.contract import DLPACK_CPU, DLPACK_CUDA
+from ..device.allocation import new_allocation, share
+from ..device.contract import DEVICE_MEMORY, DLPACK_CPU, DLPACK_CUDA, PINNED_MEMORY
 from ..device.registry import Target
 from ..interop import dlpack
 from ..interop.dtypes import PLAIN_VALUES, ItemType, refuse_objects
@@ -22,16 +23,20 @@ from ..interop.operand import (
     as_ndarray,
     checked_geometry,
     is_dense,
+    operand_of,
 )
 from ..transfer.blocks import HOST
 from ..transfer.layouts import MAX_RANK
+from .awaiting import before_handing_over
 from .copying import copy, copy_bytes, fill
 
 
-def allocate_operand(target: Target, geometry: Geometry, dtype: ItemType, kind: str = "device") -> Operand:
-    memory = Allocation(target, math.prod(geometry[0]) * dtype.itemsize, kind)
-    device = HOST if kind == "pinned" else target.number
-    return Operand(memory.address, *geometry, dtype.itemsize, device, 0, True, dtype, memory)
+def allocate_operand(
+    target: Target, geometry: Geometry, dtype: ItemType, kind: int = DEVICE_MEMORY
+) -> Operand:
+    memory = new_allocation(target, math.prod(geometry[0]) * dtype.itemsize, kind)
+    device = HOST if kind == PINNED_MEMORY else target.number
+    return operand_of((memory.address, *geometry, dtype.itemsize, device, 0, True, dtype, memory))
 
 
 def _select(whole: Operand, key: Any) -> Operand:
@@ -63,6 +68,12 @@ def _select(whole: Operand, key: Any) -> Operand:
     if len(shape) > MAX_RANK:
         raise IndexError(f"an array has at most {MAX_RANK} axes")
     return Operand(address, tuple(shape), tuple(strides), *whole[3:])
+
+
+def _runs_backward(operand: Operand) -> bool:
+    return any(
+        stride < 0 and length > 1 for length, stride in zip(operand.shape, operand.strides, strict=True)
+    )
 
 
 class DeviceArray(OwnArray):
@@ -108,6 +119,7 @@ class DeviceArray(OwnArray):
     @property
     def ptr(self) -> int:
         """The address of the first item."""
+        share(self._operand.owner)
         return self._operand.address
 
     @property
@@ -152,12 +164,9 @@ class DeviceArray(OwnArray):
             raise ValueError(f"view: dtype {dtype} is not one item of {self.itemsize} bytes")
         return DeviceArray(self._operand._replace(dtype=dtype))
 
-    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        if registry.target(self.device).plugin.dlpack_device_type != DLPACK_CPU or not isinstance(
-            self.dtype, np.dtype
-        ):
-            raise TypeError(f"NumPy cannot read {self!r}; copy it with `offload.to_host`")
-        return np.asarray(as_ndarray(self._operand, self.dtype), dtype, copy=copy)
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> NoReturn:
+        """A stand-in device refuses too, so that a program that passes its tests there runs on a GPU."""
+        raise TypeError(f"NumPy cannot read {self!r}; copy it with `offload.to_host`")
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -166,6 +175,8 @@ class DeviceArray(OwnArray):
             raise AttributeError(f"device {self.device} is not a GPU")
         if not isinstance(dtype, np.dtype) or dtype.isbuiltin == 2:  # 2: registered by another package
             raise AttributeError(f"the CUDA array interface cannot name {dtype}; use DLPack")
+        before_handing_over("__cuda_array_interface__", self._operand)
+        share(self._operand.owner)
         interface = array_interface(self._operand) | {
             "typestr": dtype.str,
             "descr": dtype.descr,
@@ -192,7 +203,7 @@ class DeviceArray(OwnArray):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """`stream` waits for nothing: blocking copies are complete, and queued ones have their Events."""
+        """It waits for our queued work on the array, so `stream` need not; unless that is -1, which says not to."""
         operand, device = self._operand, self.__dlpack_device__()
         wanted = device if dl_device is None else (operator.index(dl_device[0]), dl_device[1])
         if wanted != device and (copy is False or wanted != (DLPACK_CPU, 0)):
@@ -204,6 +215,11 @@ class DeviceArray(OwnArray):
             target = registry.target(self.device if wanted == device else HOST)
             operand = allocate_operand(target, checked_geometry(self.shape, None, self.itemsize), self.dtype)
             copy_bytes("__dlpack__", operand, self._operand)
+        elif _runs_backward(operand) and sys._getframe(1).f_globals.get("__name__") == "torch.utils.dlpack":
+            raise BufferError("PyTorch would end the process on these negative strides; pass `to_device(d)`")
+        elif stream != -1:
+            before_handing_over("__dlpack__", operand)
+        share(operand.owner)
         return dlpack.export(operand, wanted, max_version, is_copy)
 
 

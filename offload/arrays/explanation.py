@@ -7,8 +7,8 @@ from ..core.errors import last_exception
 from ..device import registry
 from ..dispatch.fallbacks import prefers_relay
 from ..dispatch.validation import crosses_plugins, validate_block
+from ..interop.destinations import describe_pair
 from ..interop.operand import Described, byte_pairs
-from ..interop.readers import describe
 from ..interop.views import read_view
 from ..native import Object, builtin, local
 from ..transfer.blocks import Block, fills_device_with_narrow_rows
@@ -61,7 +61,7 @@ def _route_of(block: Block) -> tuple[str, str]:
 
 def explain(dst: Any, src: Any) -> Explanation:
     """How `copy(dst, src)` would go. It raises the same errors, but copies nothing. Wording may change."""
-    builder = check_copy("explain", *byte_pairs("explain", describe(dst), describe(src))[0])
+    builder = check_copy("explain", *byte_pairs("explain", *describe_pair("explain", dst, src))[0])
     if is_empty(builder):
         return Explanation("none", "the block is empty", 0, (), (), ())
     route, reason = _route_of(builder.block)

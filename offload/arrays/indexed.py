@@ -10,12 +10,14 @@ from ..device.contract import ExecutionPolicy
 from ..dispatch.submission import BLOCKING
 from ..entry.copying import may_take_long
 from ..entry.indexed import copy_pages
+from ..interop.destinations import describe_pair, is_temporary, note_written, temporary_error
 from ..interop.operand import byte_pairs
-from ..interop.readers import describe
+from ..interop.readers import refuse_masked
 from ..interop.views import read_view
 from ..native import Object, builtin, local
 from ..native.cpython import release_gil, restore_gil
 from ..transfer.views import View, view_bytes
+from .awaiting import before_reading
 
 Positions = np.ndarray[Any, Any]
 
@@ -44,9 +46,10 @@ def _copy_pages(
     return copied
 
 
-def _positions(name: str, index: Any) -> Positions:
+def _positions(name: str, index: Any, policy: ExecutionPolicy) -> Positions:
     if index is None:
         return _NO_INDEX
+    refuse_masked(type(index))
     try:
         given = np.asarray(index)
     except (TypeError, RuntimeError) as error:
@@ -55,6 +58,8 @@ def _positions(name: str, index: Any) -> Positions:
         raise TypeError(
             f"copy_indexed: {name} must be a sequence of integers, not {given.ndim}-D {given.dtype}"
         )
+    if policy is BLOCKING:
+        before_reading("copy_indexed", given)
     if given.dtype.kind == "u" and given.itemsize == 8:
         given = np.minimum(given, 2**63 - 1)  # still out of range, where a cast would wrap to negative
     return given
@@ -77,19 +82,24 @@ def copy_indexed(dst: Any, src: Any, *, dst_index: Any = None, src_index: Any = 
     range, or repeated in `dst_index`, is a ValueError. All else is as in `copy`.
     """
     copy_by_index(dst, src, dst_index, src_index, axis, BLOCKING)
+    if is_temporary(dst):
+        raise temporary_error("copy_indexed")
 
 
 def copy_by_index(
     dst: Any, src: Any, dst_index: Any, src_index: Any, axis: int, policy: ExecutionPolicy
-) -> object:
+) -> tuple[object, ...]:
     """Returns what has to stay alive until the copy is over."""
-    dst, src = describe(dst), describe(src)
+    dst, src = describe_pair("copy_indexed", dst, src)
     if len(dst.shape) != len(src.shape):
         raise ValueError(
             f"copy_indexed: dst has shape {dst.shape} and src {src.shape}; they need equally many axes"
         )
     axis = normalize_axis_index(axis, len(dst.shape), "copy_indexed")
-    dst_positions, src_positions = _positions("dst_index", dst_index), _positions("src_index", src_index)
+    dst_positions, src_positions = (
+        _positions("dst_index", dst_index, policy),
+        _positions("src_index", src_index, policy),
+    )
     pages = dst.shape[axis] if dst_index is None else len(dst_positions)
     src_pages = src.shape[axis] if src_index is None else len(src_positions)
     if src_pages not in (pages, 1):
@@ -100,4 +110,5 @@ def copy_by_index(
     for run in byte_pairs("copy_indexed", dst, src):
         if not _copy_pages(*run, dst_positions, src_positions, axis, pages, policy):
             raise last_exception("copy_indexed")
+    note_written(dst)
     return dst, src, dst_positions, src_positions

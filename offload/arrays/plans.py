@@ -2,19 +2,23 @@
 
 import bisect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import last_exception
 from ..device.contract import DECLINED, FAILED, ExecutionPolicy
-from ..dispatch.submission import BLOCKING, follow_stream
+from ..dispatch.ordering import follow_any_stream
+from ..dispatch.submission import BLOCKING
 from ..entry.batches import Conflict, add_pair, execute_prepared, prepare
-from ..interop.operand import Operand, byte_pairs
-from ..interop.readers import describe, read_cupy, read_own, read_tensor, reader_for
+from ..interop.destinations import describe_pair
+from ..interop.operand import Described, Operand, TensorOperand, byte_pairs
+from ..interop.readers import describe, read_cupy, read_own, reader_for
+from ..interop.storages import Storages
+from ..interop.tensors import fingerprint, increment_versions
 from ..interop.views import read_view
-from ..native import Object, builtin, local, preload, with_gil, without_gil
+from ..native import Object, as_method, builtin, local, preload, with_gil, without_gil
 from ..transfer.batches import Batch, clear
 from ..transfer.views import View
 
@@ -29,14 +33,16 @@ def _add_pair(batch: Batch, dst: Object, src: Object) -> bool:
 
 _clear = with_gil(clear)
 _prepare = without_gil(prepare)
-_follow_stream = without_gil(follow_stream)
+_follow_stream = without_gil(follow_any_stream)
 _execute = without_gil(execute_prepared)
 
 
 class _OwnedBatch(Batch):
-    def __del__(self, clear: Callable[[Batch], None] = _clear) -> None:
-        """At exit `_clear` may be gone from this module, but not from the default argument."""
-        clear(self)
+    __del__ = as_method(_clear)
+
+
+def _form_of(array: Described) -> str:
+    return f"shape {tuple(array.shape)}, strides {array.strides} and dtype {array.dtype}"
 
 
 class _Prepared:
@@ -44,7 +50,7 @@ class _Prepared:
 
     def __init__(self, operation: str, pairs: list[tuple[Any, Any]]) -> None:
         self._operation = operation
-        self._described = [(describe(dst), describe(src)) for dst, src in pairs]
+        self._described = [describe_pair(operation, dst, src) for dst, src in pairs]
         preload(_clear)
         self._batch = batch = _OwnedBatch()
         block_ends = []  # for each pair, how many blocks there are up to and including its own
@@ -67,43 +73,53 @@ class _Prepared:
         self._choose_what_to_watch(pairs)
 
     def _choose_what_to_watch(self, pairs: list[tuple[Any, Any]]) -> None:
-        """Pick the few arrays that each run must look at again.
+        """Pick what each run must look at again. Reading every array anew would cost more than copying it.
 
-        Other libraries' arrays can move to new storage, and their current stream can change. But reading
-        every array again would cost more than copying it.
+        A tensor can be changed in place. An unknown library's array can move, or name another stream.
         """
-        self._tensors: list[Any] = []
-        self._addresses: list[int] = []
         # NumPy refuses to resize an array that has a weak reference, even with `refcheck=False`.
         self._pins = [weakref.ref(array) for pair in pairs for array in pair if isinstance(array, np.ndarray)]
-        watched: dict[object, tuple[Any, Operand]] = {}
+        tensors: dict[int, TensorOperand] = {}
+        others: dict[int, tuple[Any, Operand]] = {}
         for pair, described in zip(pairs, self._described, strict=True):
             for array, operand in zip(pair, described, strict=True):
                 kind: type = type(array)
-                reader = reader_for(kind)
-                if reader is read_own or not isinstance(operand, Operand):
-                    continue
-                if reader is read_tensor:
-                    self._tensors.append(array)
-                    self._addresses.append(operand.address)
-                # In PyTorch and CuPy one array tells the current stream of all on its device.
-                key = (reader, operand.device) if reader in (read_tensor, read_cupy) else id(array)
-                watched[key] = array, operand
-        self._watched = list(watched.values())
+                if type(operand) is TensorOperand:
+                    tensors[id(operand.owner)] = operand
+                elif isinstance(operand, Operand) and reader_for(kind) not in (read_own, read_cupy):
+                    others[id(array)] = array, operand
+        self._others, self._tensor_operands = list(others.values()), list(tensors.values())
+        self._tensors = tuple(operand.owner for operand in self._tensor_operands)
+        self._written = tuple(dst.owner for dst, _ in self._described if type(dst) is TensorOperand)
+        self._fingerprint = fingerprint(self._tensors) if tensors else None
+        self.storages = Storages(self._tensors) if tensors else None
+
+    def _require_same_forms(self) -> None:
+        """A plan follows a tensor to new memory, but it was made for one shape, strides and dtype."""
+        for before in self._tensor_operands:
+            now = describe(before.owner)
+            if (now.shape, now.strides, now.dtype) != (before.shape, before.strides, before.dtype):
+                raise ValueError(
+                    f"{self._operation}: a tensor had {_form_of(before)} when the plan was made, "
+                    f"but now has {_form_of(now)}; make a new plan"
+                )
 
     def run(self, policy: ExecutionPolicy) -> bool:
         """False means that nothing was copied, because an array has moved or been pinned."""
-        if self._tensors and [tensor.data_ptr() for tensor in self._tensors] != self._addresses:
+        if self._tensors and fingerprint(self._tensors) != self._fingerprint:
+            self._require_same_forms()
             return False
-        for array, before in self._watched:
+        for array, before in self._others:
             now = describe(array)
-            if not isinstance(now, Operand) or now[:3] != before[:3]:
+            if not isinstance(now, Operand) or now[:3] != before[:3] or now.dtype != before.dtype:
                 return False
             if now.stream and not _follow_stream(policy, now.device, now.stream):
                 raise last_exception(self._operation)
         outcome = _execute(self._batch, policy)
         if outcome == FAILED:
             raise last_exception(self._operation)
+        if outcome != DECLINED and self._written:
+            increment_versions(self._written)
         return outcome != DECLINED
 
 
@@ -127,14 +143,14 @@ class Plan:
         run_plan(self, BLOCKING)
 
 
-def run_plan(plan: Plan, policy: ExecutionPolicy) -> object:
+def run_plan(plan: Plan, policy: ExecutionPolicy) -> tuple[object, ...]:
     """Returns what has to stay alive until the copy is over."""
     prepared = plan._prepared
     if not prepared.run(policy):
         prepared = plan._prepared = _Prepared(plan._operation, plan._pairs)
         if not prepared.run(policy):
             raise ValueError(f"{plan._operation}: an array has new storage each time it is read; use `copy`")
-    return prepared
+    return prepared, prepared.storages
 
 
 def plan(pairs: Iterable[tuple[Any, Any]]) -> Plan:

@@ -7,12 +7,26 @@ record, and returns False; the Python caller then raises `last_exception`.
 import contextlib
 import ctypes
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from errno import EINTR, EINVAL, EIO, ENODEV, ENOMEM
 from typing import Annotated
 
-from ..native import Struct, Text, Word, address_of, at, callback, compiled, helper, libc, size_of, static
+from ..native import (
+    Struct,
+    Text,
+    Word,
+    address_of,
+    at,
+    callback,
+    compiled,
+    helper,
+    is_python_thread,
+    libc,
+    size_of,
+    static,
+)
 
 logger = logging.getLogger("offload")
 
@@ -53,6 +67,16 @@ class _FailureKey(Word):
     """A pthread key, since threads of a `prange` loop have no lasting Python state."""
 
 
+class _UnclaimedReport(Struct):
+    """The latest failure on a thread of a `prange` loop. Nothing tells us which Python thread ran that loop."""
+
+    mutex: libc.Mutex
+    is_set: bool
+    report: Message
+
+
+_UNCLAIMED = static(_UnclaimedReport)
+os.register_at_fork(after_in_child=lambda: libc.memset(_UNCLAIMED, 0, size_of(_UnclaimedReport)))
 _KEY = static(_FailureKey)
 libc.pthread_key_create(_KEY, ctypes.cast(ctypes.CDLL(None).free, ctypes.c_void_p).value)
 _causes = threading.local()
@@ -86,9 +110,31 @@ def report_into(message: list[int], operation: Text) -> int:
 
 
 @compiled
+def pass_on_report() -> None:
+    """Leave this thread's report for the next call of `last_error`, since no Python code will ask here."""
+    libc.pthread_mutex_lock(_UNCLAIMED.mutex)
+    libc.memmove(_UNCLAIMED.report, _this_thread().report, _TEXT_BYTES)
+    _UNCLAIMED.is_set = True
+    libc.pthread_mutex_unlock(_UNCLAIMED.mutex)
+
+
+@compiled
+def _claim_report() -> None:
+    libc.pthread_mutex_lock(_UNCLAIMED.mutex)
+    libc.memmove(_this_thread().report, _UNCLAIMED.report, _TEXT_BYTES)
+    _UNCLAIMED.is_set = False
+    libc.pthread_mutex_unlock(_UNCLAIMED.mutex)
+
+
+@compiled
 def report(operation: Text) -> int:
     """Make the recorded failure this thread's `last_error`, and return its errno."""
-    return report_into(_this_thread().report, operation)
+    code = report_into(_this_thread().report, operation)
+    if is_python_thread():
+        _UNCLAIMED.is_set = False
+    else:
+        pass_on_report()
+    return code
 
 
 def report_as(operation: str) -> int:
@@ -103,12 +149,14 @@ def read_message(message: list[int]) -> str:
 
 def last_error() -> str | None:
     """Why this thread's latest failing call failed, or None if none has. Like errno, success keeps it."""
+    if _UNCLAIMED.is_set:
+        _claim_report()
     return read_message(_this_thread().report) or None
 
 
 def exception_for(code: int) -> BaseException:
     """The exception for the failure that was just reported with this errno."""
-    exception = _EXCEPTIONS.get(code, OffloadError)(last_error())
+    exception = _EXCEPTIONS.get(code, OffloadError)(read_message(_this_thread().report))
     cause = vars(_causes).pop("exception", None)
     if cause is not None and str(exception).endswith(str(cause)):
         exception.__cause__ = cause

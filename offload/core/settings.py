@@ -3,6 +3,8 @@
 import os
 import warnings
 
+from .cores import usable_core_count
+
 MAX_THREADS = 256
 
 
@@ -37,7 +39,7 @@ def _reject(name: str, expected: str) -> None:
 
 
 def thread_count() -> int:
-    usual = integer("OMP_NUM_THREADS", len(os.sched_getaffinity(0)), 1, 2**31 - 1)
+    usual = integer("OMP_NUM_THREADS", usable_core_count(), 1, 2**31 - 1)
     return integer("OFFLOAD_NUM_THREADS", min(usual, 16), 1, MAX_THREADS)
 
 

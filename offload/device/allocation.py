@@ -5,99 +5,173 @@ import sys
 import warnings
 from collections.abc import Callable
 
-from ..core.errors import OffloadError, OutOfMemoryError, blaming, recording_failure
-from ..native import callback, preload
+from ..core.errors import OffloadError, OutOfMemoryError, blaming, last_exception, recording_failure
+from ..native import (
+    as_method,
+    call,
+    callback,
+    compiled,
+    finaliser,
+    preload,
+    prepare_finalisers,
+    with_gil,
+    without_gil,
+)
 from ..transfer.blocks import HOST
 from ..transfer.layouts import SIZE_LIMIT
 from . import allocation_table, cache, registry
-from .device_table import require_open
+from .contract import DEVICE_MEMORY, DONE, PINNED_MEMORY, MemoryManager
+from .device_table import entry_of, require_open
 from .registry import Target
 
 # Called when an allocation has failed, before it is tried again. Queued work keeps its arrays alive after the
-# program has dropped them, so the queues add a function that waits for that work, which frees such arrays.
+# program has dropped them, so the queues add a function that waits for that work, which drops such arrays.
 reclaimers: list[Callable[[], None]] = []
 
+_take, _drop, _reclaim = with_gil(cache.take), with_gil(cache.drop), without_gil(cache.reclaim)
 
-class Allocation:
-    """Freed by `release`, or with its last reference. `kind` is "device", "managed" or "pinned".
 
-    A plugin that is no MemoryManager has only one kind of memory, which then serves for all three.
-    """
+def trim() -> None:
+    """Free the GPU and pinned memory of all dropped arrays now. It waits for the GPU, if there is any."""
+    if cache.has_started():
+        _reclaim(False)
 
-    __slots__ = ("_kind", "_nbytes", "_target", "address")
 
-    def __init__(self, target: Target, nbytes: int, kind: str = "device") -> None:
-        self.address = 0
-        # An empty array still has an address of its own.
-        self._target, self._nbytes, self._kind = target, max(nbytes, 1), kind
-        address = (kind == "device" and cache.take(target, self._nbytes)) or self._allocate()
-        if not (target.memory or allocation_table.update(target.space, address, self._nbytes, target.number)):
-            self._free(address)
-            raise OutOfMemoryError("cannot allocate host memory to track an allocation")
-        self.address = address
+def _with_second_try(target: Target, nbytes: int, allocate: Callable[[], None]) -> None:
+    if nbytes >= SIZE_LIMIT:
+        raise OutOfMemoryError(f"cannot allocate {nbytes} bytes")
+    if target.number != HOST:
+        require_open(target.number)
+    try:
+        allocate()
+        return
+    except MemoryError:
+        for reclaim in reclaimers:
+            reclaim()
+        trim()
+    allocate()
 
-    def _allocate(self) -> int:
-        if self._nbytes >= SIZE_LIMIT:
-            raise OutOfMemoryError(f"cannot allocate {self._nbytes} bytes")
-        if self._target.number != HOST:
-            require_open(self._target.number)
-        preload(allocation_table.update)
-        try:
-            return self._ask_plugin()
-        except MemoryError:
-            for reclaim in reclaimers:
-                reclaim()
-            cache.trim(0)
-        return self._ask_plugin()
 
-    def _ask_plugin(self) -> int:
-        plugin, memory = self._target.plugin, self._target.memory
-        allocate = plugin.allocate
-        if memory and self._kind != "device":
-            allocate = memory.allocate_pinned if self._kind == "pinned" else memory.allocate_managed
-        with blaming(plugin.name):
-            address = operator.index(allocate(self._target.ordinal, self._nbytes))
-            if not 0 < address < SIZE_LIMIT - self._nbytes:
-                self._free(address)
+class PluginAllocation:
+    """Memory that goes straight back to its plugin: by `release`, or with its last reference."""
+
+    __slots__ = ("_nbytes", "_target", "address")
+
+    def __init__(self, target: Target, nbytes: int) -> None:
+        self._target, self._nbytes, self.address = target, nbytes, 0
+        _with_second_try(target, nbytes, self._ask_plugin)
+
+    def _ask_plugin(self) -> None:
+        target = self._target
+        with blaming(target.plugin.name):
+            self.address = operator.index(target.plugin.allocate(target.ordinal, self._nbytes))
+            if not 0 < self.address < SIZE_LIMIT - self._nbytes:
+                address, self.address = self.address, 0
+                target.plugin.free(target.ordinal, address)
                 raise ValueError(f"allocate gave {address:#x}, but addresses must be from 1 to below 2**62")
-        return address
-
-    def _free(self, address: int) -> None:
-        plugin, memory = self._target.plugin, self._target.memory
-        free = memory.free_pinned if memory and self._kind == "pinned" else plugin.free
-        with blaming(plugin.name):
-            free(self._target.ordinal, address)
+        if not (
+            target.memory or allocation_table.add(target.space, self.address, self._nbytes, target.number)
+        ):
+            self.release()
+            raise OutOfMemoryError("cannot allocate host memory to track an allocation")
 
     def release(self) -> None:
-        target, address, self.address = self._target, self.address, 0
-        if not target.memory:
-            allocation_table.update(target.space, address, 0, target.number)
-        self._free(address)
+        target, address = self._target, self.address
+        allocation_table.remove(target.space, address)
+        with blaming(target.plugin.name):
+            self.address = 0
+            target.plugin.free(target.ordinal, address)
 
-    def drop(self) -> None:
-        """As `release`, but the next allocation may get the memory, and a failure is only a warning."""
-        try:
-            if self._kind == "device" and cache.may_keep(self._target, self._nbytes):
-                address, self.address = self.address, 0
-                cache.keep(self._target, self._nbytes, address)
-            else:
-                self.release()
-        except OffloadError as error:
-            warnings.warn(f"memory could not be freed: {error}", RuntimeWarning, stacklevel=1)
-
+    @finaliser
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """At exit the system frees everything. A default argument still exists then, when `sys` may not."""
-        if self.address and not is_finalizing():
-            self.drop()
+        if not is_finalizing() and hasattr(self, "address") and self.address:
+            try:
+                self.release()
+            except OffloadError as error:
+                warnings.warn(f"memory could not be freed: {error}", RuntimeWarning, stacklevel=1)
 
 
-_by_address: dict[tuple[int, int], Allocation] = {}
+class CachedAllocation(cache.Memory):
+    """A MemoryManager's memory, which goes to the cache with its last reference."""
+
+    __del__ = as_method(_drop)
+
+    @property
+    def address(self) -> int:
+        return self.start.value
+
+
+Allocation = PluginAllocation | CachedAllocation
+
+
+def _size_class(nbytes: int) -> int:
+    """At most an eighth more. Pinning is slow, so arrays of nearly equal sizes should share cached memory."""
+    step = 1 << max(nbytes.bit_length() - 4, 0)
+    return -(-nbytes // step) * step
+
+
+def _from_plugin(target: Target, nbytes: int) -> PluginAllocation:
+    prepare_finalisers()
+    preload(allocation_table.remove)
+    return PluginAllocation(target, nbytes)
+
+
+def _from_cache(target: Target, manager: MemoryManager, nbytes: int, kind: int) -> CachedAllocation:
+    if not cache.has_started():
+        preload(_drop)
+        cache.start_reclaimer()
+    memory = CachedAllocation()
+    memory.nbytes, memory.device, memory.kind = min(nbytes, SIZE_LIMIT), target.number, kind
+    memory.is_shared = kind == PINNED_MEMORY  # NumPy gives its address to anyone
+    outcome = _take(memory)
+    if outcome == cache.OVERDRAWN:
+        _reclaim(True)
+        outcome = _take(memory)
+    if outcome == cache.SETTLING and kind == PINNED_MEMORY:
+        outcome = cache.take_soon(memory)
+    if outcome != cache.TAKEN:
+        _with_second_try(
+            target, nbytes, lambda: manager.allocate_into(memory.start, target.ordinal, nbytes, kind)
+        )
+    return memory
+
+
+def new_allocation(target: Target, nbytes: int, kind: int = DEVICE_MEMORY) -> Allocation:
+    """A plugin that is no MemoryManager has only one kind of memory, which then serves for all three."""
+    nbytes = _size_class(nbytes) if kind == PINNED_MEMORY else nbytes
+    nbytes = nbytes or 1  # an empty array still has an address of its own
+    return _from_cache(target, target.memory, nbytes, kind) if target.memory else _from_plugin(target, nbytes)
+
+
+def share(owner: object) -> None:
+    """Note that somebody else is given the address of an array with this owner, and so may run kernels on it."""
+    if isinstance(owner, CachedAllocation):
+        owner.is_shared = True
+
+
+@compiled
+def _wait_for_all_work(device: int) -> bool:
+    entry = entry_of(device)
+    return call(entry.operations.memory.wait_for_all_work, entry.ordinal) == DONE
+
+
+def await_other_users(operation: str, owners: list[object]) -> None:
+    """Wait for the work on every stream, if others have had the address of any of this memory."""
+    for device in {each.device for each in owners if isinstance(each, CachedAllocation) and each.is_shared}:
+        require_open(device)
+        if not _wait_for_all_work(device):
+            raise last_exception(operation)
+
+
+_by_address: dict[tuple[int, int], PluginAllocation] = {}
+_temporaries: dict[tuple[int, int], Allocation] = {}
 
 
 def allocate(device: int, nbytes: int) -> int:
     """An address that stays valid until it is passed to `free`."""
     target = registry.target(device)
-    allocation = Allocation(target, nbytes)
+    allocation = _from_plugin(target, nbytes)
     _by_address[target.number, allocation.address] = allocation
     return allocation.address
 
@@ -112,10 +186,13 @@ def free(device: int, address: int) -> None:
 @callback
 def allocate_temporary(device: int, nbytes: int) -> int:
     with recording_failure():
-        return allocate(device, nbytes)
+        target = registry.target(device)
+        allocation = new_allocation(target, _size_class(nbytes) if target.memory else nbytes)
+        _temporaries[device, allocation.address] = allocation
+        return allocation.address
     return 0
 
 
 @callback
 def free_temporary(device: int, address: int) -> None:
-    _by_address.pop((device, address)).drop()
+    del _temporaries[device, address]

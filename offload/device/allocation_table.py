@@ -1,7 +1,4 @@
-"""The live allocations of the plugins that have no MemoryManager, and validation against them.
-
-It also lists the memory in `cache`. A driver takes that for live, but to the program it has been freed.
-"""
+"""The live allocations of the plugins that have no MemoryManager, and validation against them."""
 
 import os
 from errno import EINVAL
@@ -10,7 +7,6 @@ from ..core.errors import fail
 from ..native import (
     Pointer,
     Struct,
-    address_of,
     at,
     builtin,
     compiled,
@@ -21,9 +17,6 @@ from ..native import (
     static,
 )
 from ..transfer.blocks import HOST, Region
-from .device_table import entry_of
-
-FREED = -2  # in place of a device: memory that is in the cache
 
 
 class _Allocation(Struct):
@@ -60,27 +53,34 @@ def _count_up_to(space: int, address: int) -> int:
 
 
 @builtin
-def update(space: int, start: int, nbytes: int, device: int) -> bool:
-    """Enter an allocation, or with `nbytes` 0 remove it. False means that the table could not grow.
-
-    It keeps the GIL, so that a fork never finds the table half moved.
-    """
+def add(space: int, start: int, nbytes: int, device: int) -> bool:
+    """False means that the table could not grow. It keeps the GIL, so that no fork finds the table half moved."""
     libc.pthread_mutex_lock(_TABLE.mutex)
-    if nbytes and _TABLE.count == _TABLE.capacity:
+    if _TABLE.count == _TABLE.capacity:
         grown = libc.realloc(_TABLE.allocations, (2 * _TABLE.count + 64) * size_of(_Allocation))
         if not grown:
             libc.pthread_mutex_unlock(_TABLE.mutex)
             return False
         _TABLE.allocations, _TABLE.capacity = at(_Allocation, grown), 2 * _TABLE.count + 64
     position = _count_up_to(space, start)
-    following, change = _TABLE.allocations[position], 1 if nbytes else -1
-    libc.memmove(address_of(following[change]), following, (_TABLE.count - position) * size_of(_Allocation))
-    if nbytes:
-        added = _TABLE.allocations[position]
-        added.space, added.start, added.end, added.device = space, start, start + nbytes, device
-    _TABLE.count += change
+    added = _TABLE.allocations[position]
+    libc.memmove(added[1], added, (_TABLE.count - position) * size_of(_Allocation))
+    added.space, added.start, added.end, added.device = space, start, start + nbytes, device
+    _TABLE.count += 1
     libc.pthread_mutex_unlock(_TABLE.mutex)
     return True
+
+
+@builtin
+def remove(space: int, start: int) -> None:
+    """Remove the allocation that starts here, if there is one."""
+    libc.pthread_mutex_lock(_TABLE.mutex)
+    position = _count_up_to(space, start)
+    removed = _TABLE.allocations[position - 1]
+    if position > 0 and removed.space == space and removed.start == start:
+        libc.memmove(removed, removed[1], (_TABLE.count - position) * size_of(_Allocation))
+        _TABLE.count -= 1
+    libc.pthread_mutex_unlock(_TABLE.mutex)
 
 
 @helper
@@ -101,7 +101,7 @@ def owner_in_table(space: int, address: int) -> int:
     """The device that has this address in a live allocation, or else HOST."""
     found = local(_Allocation)
     _look_up(found, space, address)
-    return HOST if found.device == FREED else found.device
+    return found.device
 
 
 @helper
@@ -114,15 +114,10 @@ def end_in_table(space: int, address: int) -> int:
 
 @compiled
 def validate_in_table(region: Region) -> bool:
-    """A Region on a device must lie within one of its allocations; one on the host, in none of a device's.
-
-    For a plugin that validates its own memory, this only refuses what is FREED.
-    """
+    """A Region on a device must lie within one of its allocations; one on the host, in none of a device's."""
     found, name, first = local(_Allocation), region.name, region.span.first
     _look_up(found, region.space, first)
-    if found.device != FREED and entry_of(region.device).operations.memory.validate:
-        return True
-    if found.device == FREED or (found.device != region.device and not found.end):
+    if found.device != region.device and not found.end:
         return fail(
             EINVAL, "%s at %#lx is not in a live allocation on device %ld", name, first, region.device
         )

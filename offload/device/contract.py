@@ -10,7 +10,7 @@ without the GIL. A plugin sees its own ordinals, with -1 for the host, and never
 
 import abc
 
-from ..native import Struct
+from ..native import Struct, Word
 from ..transfer.blocks import Block
 
 API_VERSION = 1  # of the four methods that a plugin in plain Python has
@@ -24,6 +24,9 @@ DECLINED = 2
 # What `find_owner` returns in place of an ordinal.
 ELSEWHERE = -2  # the address is not in any memory that the plugin knows
 UNANSWERED = -3  # the plugin failed, and has said why
+
+# The kinds of memory that a MemoryManager allocates.
+DEVICE_MEMORY, MANAGED_MEMORY, PINNED_MEMORY = range(3)
 
 DLPACK_CPU = 1
 DLPACK_CUDA = 2
@@ -58,13 +61,21 @@ class MemoryOperations(Struct):
     allocation_end: int
     # (address): its device's ordinal, HOST for pinned memory, ELSEWHERE or UNANSWERED.
     find_owner: int
+    # (ordinal): fail if the device has been reset since it was opened, which frees all of its memory.
+    check_device: int
+    # (ordinal): return when the work that is on any stream of that device, or for HOST of every device, has
+    # finished. It must neither hold up other threads nor spoil a graph capture.
+    wait_for_all_work: int
+    # (address, ordinal, kind): give back a result of `allocate_into`. It may wait for all work on the device,
+    # and hold up other threads meanwhile.
+    free: int
 
 
 class StreamOperations(Struct):
     """The compiled side of a StreamManager. Stream 0 is a device's default one."""
 
     check_stream: int  # (ordinal, stream): fail if a caller's stream cannot be used now
-    synchronise_stream: int  # (ordinal, stream): return when the stream has finished its work
+    query_stream: int  # (ordinal, stream, may_wait): DONE once the stream's work is, and DECLINED before
     record_event: int  # (result, ordinal, stream): make an event for the work that the stream has now
     wait_for_event: int  # (event, ordinal, stream): make the stream's later work wait for the event
     query_event: int  # (event, ordinal, may_wait): DONE once the event's work is, and DECLINED before
@@ -129,26 +140,19 @@ class MemoryManager(abc.ABC):
     """
 
     @abc.abstractmethod
-    def allocate_managed(self, ordinal: int, nbytes: int) -> int:
-        """Memory that the host can use too, which `free` gives back."""
-
-    @abc.abstractmethod
-    def allocate_pinned(self, ordinal: int, nbytes: int) -> int:
-        """Host memory that the devices can reach, which `free_pinned` gives back."""
-
-    @abc.abstractmethod
-    def free_pinned(self, ordinal: int, address: int) -> None:
-        """Under the rules of `Plugin.free`."""
+    def allocate_into(self, address: Word, ordinal: int, nbytes: int, kind: int) -> None:
+        """Allocate memory of one kind. The address is stored at once, so that Ctrl-C cannot lose it."""
 
     @abc.abstractmethod
     def owner(self, address: int) -> int | None:
         """The ordinal of the device that another library's address belongs to."""
 
     @abc.abstractmethod
-    def synchronise(self, ordinal: int) -> bool:
-        """Wait for all work on the device, under the rules of `Plugin.free`, so that memory can be reused.
+    def host_memory_probe(self) -> int:
+        """The address of a compiled function that works before any device is open; 0 if there is no driver.
 
-        False means that it could not: in a forked child, or after `errors.fail`.
+        It takes a Span of host memory. It gives the ordinal of the device that this thread would use on that
+        memory, or ELSEWHERE if no device can reach it.
         """
 
 
@@ -161,11 +165,7 @@ class StreamManager(abc.ABC):
 
     @abc.abstractmethod
     def create_stream(self, ordinal: int) -> int:
-        """A new stream's handle, which `destroy_stream` gives back."""
-
-    @abc.abstractmethod
-    def destroy_stream(self, ordinal: int, stream: int) -> None:
-        """Under the rules of `Plugin.free`."""
+        """A new stream's handle. It lasts until the process ends."""
 
     @abc.abstractmethod
     def stream_owner(self, stream: int) -> int | None:

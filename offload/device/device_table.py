@@ -5,6 +5,7 @@ from typing import Annotated
 
 from ..core import settings
 from ..core.errors import recording_failure
+from ..core.threads import choose_affinity
 from ..hostcopy.pool import POOL
 from ..native import Atomic, Struct, atomic_load, callback, helper, inline, libc, size_of, static
 from ..transfer.blocks import HOST
@@ -42,6 +43,7 @@ def require_open(device: int) -> None:
         if target.number != device:  # the host's other number
             require_open(target.number)
         POOL.size = settings.thread_count()
+        choose_affinity()
         entry.operations = target.plugin.open(target.ordinal)
         entry.device, entry.ordinal, entry.space = target.number, target.ordinal, target.space
         entry.plugin = id(target.plugin)

@@ -25,9 +25,15 @@ def check_stream(device: int, stream: int) -> bool:
 
 
 @helper
-def synchronise_stream(device: int, stream: int) -> bool:
+def query_stream(device: int, stream: int, may_wait: bool) -> int:
+    """DONE once the stream has finished its work, DECLINED before, or FAILED."""
     entry = entry_of(device)
-    return call(entry.operations.streams.synchronise_stream, entry.ordinal, stream) == DONE
+    return call(entry.operations.streams.query_stream, entry.ordinal, stream, may_wait)
+
+
+@helper
+def synchronise_stream(device: int, stream: int) -> bool:
+    return query_stream(device, stream, True) == DONE
 
 
 @helper

@@ -15,7 +15,7 @@ from .contract import API_VERSION, DLPACK_CUDA, MemoryManager, Plugin, StreamMan
 
 INVALID_DEVICE = -4
 MAX_DEVICES = 1024
-_HOST_PLUGIN = "host"
+_HOST_PLUGIN, _CUDA_PLUGIN = "host", "nvptx"
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,15 @@ def host() -> Target:
         with _state.lock:
             _state.host = _state.host or Target(HOST, _plugin(_HOST_PLUGIN), HOST)
     return _state.host
+
+
+def cuda_memory_manager() -> MemoryManager | None:
+    """It numbers no device, so it neither starts CUDA nor makes it too late to register other plugins."""
+    if settings.target_offload() == "disabled":
+        return None
+    with _state.lock:
+        plugin = _plugin(_CUDA_PLUGIN)
+    return plugin if isinstance(plugin, MemoryManager) else None
 
 
 def _discover() -> list[Target]:

@@ -4,13 +4,32 @@ A Task is a kind of policy: an entry point that is given one leaves its blocks t
 Python owns the Task and all the memory that its blocks name, and keeps them until the Task is over.
 """
 
-from errno import ENOMEM
+from errno import EIO, ENOMEM
 
-from ..core.errors import Message, fail
+from ..core.errors import Message, fail, report_into
+from ..core.lists import Link, LinkedList
 from ..device.contract import ExecutionPolicy
 from ..device.events import StreamEvent, has_streams, release_event
-from ..native import Atomic, Pointer, Struct, Text, Word, address_of, at, compiled, helper, libc, size_of
-from ..transfer.batches import Batch, clear, extend
+from ..native import (
+    Atomic,
+    Pointer,
+    Struct,
+    Text,
+    Word,
+    address_of,
+    at,
+    atomic_exchange,
+    atomic_load,
+    atomic_store,
+    compiled,
+    helper,
+    libc,
+    local,
+    size_of,
+    static,
+)
+from ..native.waiting import Spin, back_off, start_spin, try_to_take
+from ..transfer.batches import Batch, extend
 
 # The values of `Task.state`. Nothing watches a stream, so a Task stays ON_STREAM even after its work there
 # is over; only its `end` event knows.
@@ -30,16 +49,62 @@ class _List(Struct):
     count: int
 
 
+class Guard(Struct):
+    """A word of another library's that changes if it takes an operand's memory away, though we hold the owner."""
+
+    address: int
+    value: int
+    # Where the memory is. The library has been told of our stream on that device, and keeps the memory from
+    # reuse until the work that is on that stream by then has finished.
+    device: int
+
+
 class Task(ExecutionPolicy):
     operation: Text
     failures: Pointer[FailureRecord]
     state: Atomic
     started: libc.Semaphore  # posted when the Task stops WAITING
-    next: int  # the address of the next Task in a worker's backlog
     batch: Batch
     operand_streams: _List  # of StreamEvents, which are recorded when the Task is submitted
     earlier: _List  # of the addresses of the Tasks that it depends on
+    guards: int  # the address of the first Guard
+    guard_count: int
     end: StreamEvent
+
+    # For `scheduler` and `workers`.
+    link: Link  # in its queue's Backlog
+    dependents: LinkedList  # the Backlogs that wait for it to start
+    dependencies_met: int
+    blocker: int  # the address of the earlier Task that it waits for, or 0
+    needs_threads: bool
+    is_brief: bool
+
+    # For `pending`.
+    intervals: int  # the address of an Interval for each Region, while it is listed
+    listed_at: int
+    harmless_to: int  # the latest call that has found it to share no byte
+    followers: Atomic  # how many blocking calls are waiting for it; it must not be freed under them
+
+
+class _InsideTask(Word):
+    """A pthread key, whose value says that this thread is copying for a Task."""
+
+
+_INSIDE_TASK = static(_InsideTask)
+libc.pthread_key_create(_INSIDE_TASK, 0)
+
+
+@helper
+def is_inside_task() -> bool:
+    return libc.pthread_getspecific(_INSIDE_TASK.value) != 0
+
+
+@helper
+def set_inside_task(is_inside: bool) -> bool:
+    """Returns what it was."""
+    was_inside = is_inside_task()
+    libc.pthread_setspecific(_INSIDE_TASK.value, is_inside)
+    return was_inside
 
 
 @compiled
@@ -51,6 +116,11 @@ def initialise_task(task: Task, operation: Text, failures: FailureRecord) -> Non
 @helper
 def as_task(deferred: ExecutionPolicy) -> Task:
     return at(Task, address_of(deferred))
+
+
+@helper
+def as_policy(task: Task) -> ExecutionPolicy:
+    return at(ExecutionPolicy, address_of(task))
 
 
 @helper
@@ -107,6 +177,43 @@ def add_batch(task: Task, batch: Batch) -> bool:
 
 
 @compiled
+def has_its_memory(task: Task, is_on_stream: bool) -> bool:
+    """Fail if the memory of an operand has been taken away, unless that cannot harm work on our stream."""
+    for number in range(task.guard_count):
+        guard = at(Guard, task.guards)[number]
+        is_safe = is_on_stream and guard.device == task.end.device
+        if not is_safe and at(Word, guard.address).value != guard.value:
+            return fail(EIO, "a tensor's storage was resized before the copy was complete; wait for it first")
+    return True
+
+
+@compiled
+def note_failure(task: Task) -> None:
+    """Make this thread's recorded failure that of the Task's group, unless another came first."""
+    if not atomic_exchange(task.failures.is_claimed, 1):
+        atomic_store(task.failures.code, report_into(task.failures.message, task.operation))
+
+
+@helper
+def publish_state(task: Task, state: int) -> None:
+    """End the Task's WAITING. The state comes last, since Python may free the Task as soon as it sees that."""
+    libc.sem_post(task.started)
+    atomic_store(task.state, state)
+
+
+@compiled
+def await_start(task: Task) -> bool:
+    """Whether the Task has stopped WAITING. It waits for that, but only for a while."""
+    if atomic_load(task.state) == WAITING and try_to_take(task.started):
+        libc.sem_post(task.started)  # for the next thread that waits
+        spin = local(Spin)
+        start_spin(spin)
+        while atomic_load(task.state) == WAITING:
+            back_off(spin)
+    return atomic_load(task.state) != WAITING
+
+
+@compiled
 def release_inputs(task: Task) -> None:
     """Free what a Task needs only until it has started."""
     for number in range(task.operand_streams.count):
@@ -114,11 +221,9 @@ def release_inputs(task: Task) -> None:
     for items in (task.operand_streams, task.earlier):
         libc.free(items.address)
         items.address = items.count = 0
-    clear(task.batch)
 
 
-@compiled
-def release_task(task: Task) -> None:
-    """Free all that a Task points to, once nobody will ask about it again."""
+@helper
+def release_events(task: Task) -> None:
     release_inputs(task)
     release_event(task.end)

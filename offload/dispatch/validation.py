@@ -9,13 +9,15 @@ from typing import Annotated
 
 from ..core.errors import fail
 from ..device.allocation_table import end_in_table, validate_in_table
-from ..device.contract import DONE
+from ..device.cache import is_dropped
+from ..device.contract import DONE, ELSEWHERE
 from ..device.device_table import DEVICE_TABLE, entry_of, is_open, open_device
 from ..native import Struct, Text, call, compiled, copy_struct, helper, local, static
 from ..native.libc import PAGE_BYTES, is_unreadable
-from ..transfer.blocks import HOST, ORDINARY, Block, Region, find_span, side_of
+from ..transfer.blocks import HOST, IN_GPU_REACH, ORDINARY, Block, Region, find_span, side_of
 from ..transfer.builder import BlockBuilder
 from ..transfer.layouts import DST, SRC
+from .current_streams import find_libraries, gpu_that_may_use
 
 _KNOWN_PAGES = 4096
 
@@ -63,9 +65,13 @@ def resolve(builder: BlockBuilder) -> bool:
 
 @helper
 def _is_in_table(region: Region) -> bool:
-    """An array on the host vouches for itself, and a plugin that validates knows its own arrays."""
-    is_known = region.device == HOST or entry_of(region.device).operations.memory.validate != 0
-    return (is_known and not region.is_bare) or validate_in_table(region)
+    """An array on the host vouches for itself, and a plugin that validates knows its own memory."""
+    if region.is_bare and region.space == HOST and is_dropped(region.span.first):
+        template = "%s at %#lx is not in a live allocation on device %ld"
+        return fail(EINVAL, template, region.name, region.span.first, region.device)
+    if entry_of(region.device).operations.memory.validate or (region.device == HOST and not region.is_bare):
+        return True
+    return validate_in_table(region)
 
 
 @helper
@@ -108,11 +114,15 @@ def validate(regions: Region, count: int) -> bool:
     Neighbours with the same accessor go to its plugin in one call, which saves a GPU its context switches.
     """
     start = 0
+    if not find_libraries():
+        return False
     for number in range(count):
         region = regions[number]
         # In a forked child, the devices of a plan from before the fork have yet to be opened.
         if not (open_device(region.device) and open_device(region.accessor) and _is_in_table(region)):
             return False
+        if region.device == HOST and not entry_of(region.accessor).operations.memory.validate:
+            region.kind = ORDINARY if gpu_that_may_use(region) == ELSEWHERE else IN_GPU_REACH
         if number + 1 == count or regions[number + 1].accessor != region.accessor:
             accessor = entry_of(region.accessor)
             ask_plugin = accessor.operations.memory.validate

@@ -10,7 +10,7 @@ from ..native import Struct, Text, Word, compiled, helper, local
 from ..transfer.blocks import Side
 from ..transfer.builder import BlockBuilder, add_axis, begin, normalise, place
 from ..transfer.layouts import DST, overflows, row_bytes
-from ..transfer.views import View
+from ..transfer.views import View, build_from_view
 
 
 class Rectangle(Struct):
@@ -34,14 +34,8 @@ class _Rows(Struct):
 def _require_within(view: View, rows: _Rows, name: Text) -> bool:
     """An array stands for its first byte's address. The rows must stay inside it, and out of its gaps."""
     whole = local(BlockBuilder)
-    begin(whole, view.itemsize)
-    place(whole.block.dst, view.device, view.address)
-    place(whole.block.src, view.device, view.address)
-    for axis in range(view.rank):
-        if view.shape[axis] == 0:
-            return fail(EINVAL, "%s is empty", name)
-        add_axis(whole, view.shape[axis], view.strides[axis], view.strides[axis])
-    normalise(whole, DST)
+    if not build_from_view(whole, view):
+        return fail(EINVAL, "%s is empty", name)
     runs_forward, outer = whole.block.dst.address == view.address, whole.layout.axes[1]
     run, last_start = row_bytes(whole.layout), (rows.height - 1) * rows.pitch
     if whole.layout.rank == 1 and runs_forward:

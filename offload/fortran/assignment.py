@@ -11,9 +11,16 @@ from ..arrays.creation import empty, from_pointer
 from ..arrays.device_array import as_array
 from ..device import registry
 from ..device.ownership import device_holding
+from ..interop.destinations import (
+    describe_destination,
+    is_temporary,
+    note_written,
+    require_same_unit,
+    temporary_error,
+)
 from ..interop.dtypes import ItemType, require_same_type
 from ..interop.operand import as_ndarray, as_operand, device_of, is_contiguous
-from ..interop.readers import describe
+from ..interop.readers import address_in, as_address, describe
 from ..transfer.blocks import HOST
 from .descriptor import Descriptor
 
@@ -21,12 +28,13 @@ _SCALARS = (int, float, complex, str, bytes, tuple, np.generic)
 _BYTE = np.dtype("u1")
 
 
-def _at_address(address: Any, nbytes: int, dtype: ItemType, device: int) -> Descriptor:
+def _at_address(pointer: Any, nbytes: int, dtype: ItemType, device: int) -> Descriptor:
     if nbytes < 0 or nbytes % max(dtype.itemsize, 1):
         raise ValueError(f"assign: nbytes is {nbytes}, which is no whole number of {dtype} items")
     if nbytes == 0:
         return Descriptor(as_array(as_operand(np.empty(0))._replace(dtype=dtype, itemsize=dtype.itemsize)))
-    owner = device_holding(operator.index(address), nbytes, device, "assign")
+    address = as_address(pointer)
+    owner = device_holding(address, nbytes, device, "assign")
     return Descriptor(from_pointer(address, nbytes // dtype.itemsize, dtype, device=owner))
 
 
@@ -67,6 +75,7 @@ def _assign_array(dst: Descriptor, src: Descriptor, realloc: bool, truncate: boo
     if src._array is None:
         raise ValueError("assign: src is not allocated")
     require_same_type("assign", dst._dtype, src._dtype)
+    require_same_unit("assign", dst._array, src._array)
     if dst._array is not None and src._shape in (dst._shape, ()):
         copy(dst._array, src._array)
     elif realloc and dst._home and src.rank == dst.rank and not (truncate and _can_be_cut(dst, src)):
@@ -97,7 +106,19 @@ def _require_storage(dst: Descriptor) -> None:
         raise ValueError(f"assign: dst is not allocated; {remedy}")
 
 
+def _padded(value: Any, dtype: ItemType) -> Any:
+    """Fortran pads a short string with blanks, where NumPy would use NULs."""
+    if not isinstance(dtype, np.dtype):
+        return value
+    if dtype.names is not None and isinstance(value, tuple) and len(value) == len(dtype.names):
+        return tuple(_padded(each, dtype[name].base) for each, name in zip(value, dtype.names, strict=True))
+    if dtype.kind in "SU" and isinstance(value, bytes | str):
+        return value.ljust(dtype.itemsize // (4 if dtype.kind == "U" else 1))
+    return type(value)(_padded(each, dtype) for each in value) if type(value) in (tuple, list) else value
+
+
 def _assign_scalar(dst: Descriptor, value: Any, realloc: bool) -> None:
+    value = _padded(value, dst.dtype)
     if realloc and dst._home and dst.rank == 0 and not dst.is_allocated:
         storage = dst._new_storage(())
         fill(storage, value)
@@ -113,8 +134,8 @@ def _read_side(given: Any) -> Descriptor:
 
 def _with_addresses(dst: Any, src: Any, nbytes: int | None, device: int | None) -> tuple[Descriptor, Any]:
     """An address becomes a contiguous array of the other side's type."""
-    is_dst_address = isinstance(dst, int | np.integer)
-    is_src_address = isinstance(src, int | np.integer) and nbytes is not None
+    is_dst_address = address_in(dst) is not None
+    is_src_address = address_in(src) is not None and nbytes is not None
     if not (is_dst_address or is_src_address):
         raise TypeError("assign: nbytes is for an address, but neither side is one")
     other = dst if not is_dst_address else None if is_src_address else src
@@ -136,6 +157,13 @@ def _with_addresses(dst: Any, src: Any, nbytes: int | None, device: int | None) 
     return dst, _at_address(src, size, dtype, number) if is_src_address else side
 
 
+def _read_sides(dst: Any, src: Any, nbytes: int | None, device: int | None) -> tuple[Descriptor, Any]:
+    """Both become Descriptors, unless `src` is a scalar."""
+    if nbytes is not None or address_in(dst) is not None:
+        dst, src = _with_addresses(dst, src, nbytes, device)
+    return _read_side(dst), src if isinstance(src, _SCALARS) else _read_side(src)
+
+
 def assign(
     dst: Any,
     src: Any,
@@ -152,12 +180,16 @@ def assign(
     longer contiguous `src` is cut. An address stands for `nbytes` contiguous bytes on `device` or on the
     host. An integer `src` is a scalar unless `nbytes` is given.
     """
-    if nbytes is None and type(dst) is type(src) is Descriptor:
+    is_lost = type(dst) is not Descriptor and is_temporary(dst)
+    if nbytes is not None or not (type(dst) is type(src) is Descriptor):
+        dst, src = _read_sides(dst, src, nbytes, device)
+    # Some cases write through a view of our own, which knows nothing of PyTorch's rules.
+    tensor = dst._tensor
+    written = None if tensor is None else describe_destination(tensor)
+    if isinstance(src, Descriptor):
         _assign_array(dst, src, realloc, truncate)
-        return
-    if nbytes is not None or isinstance(dst, int | np.integer):
-        dst, src = _with_addresses(dst, src, nbytes, device)
-    if isinstance(src, _SCALARS):
-        _assign_scalar(_read_side(dst), src, realloc)
     else:
-        _assign_array(_read_side(dst), _read_side(src), realloc, truncate)
+        _assign_scalar(dst, src, realloc)
+    note_written(written)
+    if is_lost:
+        raise temporary_error("assign")

@@ -1,6 +1,5 @@
 """An array with Fortran's bounds, which may be allocatable."""
 
-import ctypes
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
@@ -14,9 +13,11 @@ from ..arrays.creation import empty, from_pointer, to_device
 from ..arrays.device_array import DeviceArray, as_array
 from ..core import settings
 from ..device import registry
+from ..device.allocation import share
 from ..interop.dtypes import ItemType, refuse_objects
-from ..interop.operand import as_operand, device_of
-from ..interop.readers import describe, read_cupy, read_own, read_tensor, reader_for
+from ..interop.operand import Operand, as_operand, device_of
+from ..interop.readers import as_address, describe, read_cupy, read_tensor, reader_for
+from ..interop.storages import Storages
 from ..native import libc
 from ..transfer.blocks import HOST
 from . import cfi
@@ -71,13 +72,20 @@ class SubscriptError(IndexError, ValueError):
 
 
 def _view(array: Any, key: tuple[Any, ...]) -> Any:
-    """PyTorch and CuPy slice their own arrays where they can, so that a copy follows their current stream."""
+    """PyTorch and CuPy slice their own arrays where they can."""
     kind: type = type(array)
     reader = reader_for(kind)
     runs_backward = any(isinstance(each, slice) and (each.step or 1) < 0 for each in key)
     if isinstance(array, np.ndarray) or reader is read_cupy or (reader is read_tensor and not runs_backward):
         return array[key]
     return as_array(DeviceArray(as_operand(describe(array)))[key]._operand)
+
+
+def _shared(array: Any) -> Operand:
+    """Describe an array whose address is about to be given out."""
+    operand = as_operand(describe(array))
+    share(operand.owner)
+    return operand
 
 
 class Descriptor:
@@ -127,16 +135,14 @@ class Descriptor:
         A derived type comes as plain bytes, unless `dtype` names it. `device` is needed only for storage that
         is neither the host's nor a GPU's.
         """
-        fields = cfi.read(
-            address.value or 0 if isinstance(address, ctypes.c_void_p) else operator.index(address)
-        )
+        fields = cfi.read(as_address(address))
         item_type = fields.dtype if dtype is None else np.dtype(dtype)
         if item_type.itemsize != fields.dtype.itemsize:
             raise TypeError(f"from_cfi: the items have {fields.dtype.itemsize} bytes, unlike {item_type}")
         if fields.address == 0:
             return cls.__new__(cls)._start(item_type, len(fields.shape), None)
-        # gfortran can leave any negative extent for no items; only a last one of -1 stands for a `*`.
-        if fields.shape[-1:] == (-1,):
+        # gfortran can leave any negative extent for no items; only a last one of -1 can stand for a `*`.
+        if fields.may_be_assumed_size and fields.shape[-1:] == (-1,):
             raise ValueError("from_cfi: an assumed-size array has no known extent; pass a section of it")
         shape = tuple(max(extent, 0) for extent in fields.shape)
         if device is None:
@@ -181,7 +187,7 @@ class Descriptor:
     @property
     def base_address(self) -> int:
         """That of the first item. It is 0 only if there is no storage."""
-        return as_operand(describe(self._array)).address if self.is_allocated else 0
+        return _shared(self._array).address if self.is_allocated else 0
 
     @property
     def _device(self) -> int | None:
@@ -211,10 +217,14 @@ class Descriptor:
             )
         key = map(_as_key, subscripts, self._lower_bounds, self._shape, range(1, self.rank + 1))
         view = _view(self._array, (*key, ...))
-        tensor = self._tensor if isinstance(self, _TensorSection) else self._array
-        kind: type = type(tensor)
-        is_cut_off = isinstance(view, DeviceArray) and reader_for(kind) is read_tensor
-        return _TensorSection(view, tensor) if is_cut_off else Descriptor(view)
+        is_cut_off = self._tensor is not None and isinstance(view, DeviceArray | np.ndarray)
+        return _TensorSection(view, self._tensor) if is_cut_off else Descriptor(view)
+
+    @property
+    def _tensor(self) -> Any:
+        """The PyTorch tensor whose memory this is, if any."""
+        kind: type = type(self._array)
+        return self._array if reader_for(kind) is read_tensor else None
 
     def _require_allocatable(self, operation: str, is_allocated: bool) -> None:
         if self._home is None:
@@ -234,7 +244,7 @@ class Descriptor:
         self._shape = (0,) * self.rank if array is None else array.shape
 
     def _packed(self, array: Any, lower_bounds: tuple[int, ...]) -> bytes:
-        operand = None if array is None else as_operand(describe(array))
+        operand = None if array is None else _shared(array)
         return cfi.pack(self._dtype, lower_bounds, operand, self._home is not None)
 
     def allocate(self, shape: Iterable[int], lower_bounds: Iterable[int] | None = None) -> None:
@@ -253,17 +263,26 @@ class Descriptor:
 
 
 class _TensorSection(Descriptor):
-    """A section that PyTorch has no view for. Each use must still follow its current stream."""
+    """A section that PyTorch has no view for. It holds the storage, as such a view would."""
 
-    __slots__ = ("_tensor", "_view")
+    __slots__ = ("_storages", "_view", "_whole")
 
-    def __init__(self, view: DeviceArray, tensor: Any) -> None:
-        self._tensor = tensor
+    def __init__(self, view: Any, tensor: Any) -> None:
+        self._whole = tensor.detach().requires_grad_(
+            tensor.requires_grad
+        )  # `tensor.data = x` leaves it alone
+        self._storages = Storages([tensor])
         super().__init__(view)
 
     @property
+    def _tensor(self) -> Any:
+        return self._whole
+
+    @property
     def _array(self) -> Any:
-        return DeviceArray(read_own(self._view)._replace(stream=read_tensor(self._tensor).stream))
+        if self._storages.have_moved():
+            raise ValueError("the storage of this section's tensor was resized; take the section again")
+        return self._view
 
     @_array.setter
     def _array(self, view: Any) -> None:
@@ -280,4 +299,4 @@ def device_descriptor(d: Descriptor) -> int:
     with registry.set_up_lock():
         if d._copy_on_device is None:
             d._copy_on_device = to_device(d._packed(d.array, d.lower_bounds), device=d._device)
-    return as_operand(describe(d._copy_on_device)).address
+    return _shared(d._copy_on_device).address

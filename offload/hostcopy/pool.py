@@ -13,10 +13,10 @@ import os
 from typing import Annotated
 
 from ..core.settings import MAX_THREADS
+from ..core.threads import start_thread
 from ..native import (
     Atomic,
     Struct,
-    Word,
     address_of,
     atomic_add,
     atomic_exchange,
@@ -30,7 +30,7 @@ from ..native import (
     size_of,
     static,
 )
-from ..native.waiting import LINGER_NS, pause, sleep_until_taken
+from ..native.waiting import Spin, back_off, sleep_until_taken, spin_once, start_spin
 
 # Waking a thread is a system call. So that the caller need not make them all, each thread wakes this many.
 _FAN_OUT = 3
@@ -107,8 +107,8 @@ def _sleep(state: _ThreadState, generation: int) -> None:
 
 @compiled
 def _work(number: int) -> int:
-    generation = 0
-    bedtime = libc.clock_ns(libc.CLOCK_MONOTONIC) + LINGER_NS
+    generation, spin = 0, local(Spin)
+    start_spin(spin)
     while True:
         if atomic_load(POOL.generation) != generation:
             generation = atomic_load(POOL.generation)
@@ -120,20 +120,18 @@ def _work(number: int) -> int:
                 if atomic_load(POOL.is_open) and number < POOL.threads:
                     _take_pieces(number)
                 atomic_add(POOL.readers, -1)
-                bedtime = libc.clock_ns(libc.CLOCK_MONOTONIC) + LINGER_NS
-        elif libc.clock_ns(libc.CLOCK_MONOTONIC) < bedtime:
-            pause()
-        else:
+                start_spin(spin)
+        elif not spin_once(spin):
             _sleep(POOL.states[number], generation)
+            start_spin(spin)
 
 
 @helper
 def _start_workers(wanted: int) -> None:
-    thread = local(Word)
     while POOL.workers < wanted:
         number = POOL.workers + 1
         libc.sem_init(POOL.states[number].wake_up, 0, 0)
-        if libc.pthread_create(thread, 0, address_of(_work), number) != 0:
+        if not start_thread(address_of(_work), number, "offload copy"):
             return  # the threads that do exist take the missing ones' shares
         POOL.workers = number
 
@@ -157,6 +155,8 @@ def share_out(function: int, job: int, pieces: int, threads: int) -> None:
     _start_workers(threads - 1)
     _take_pieces(0)
     atomic_exchange(POOL.is_open, 0)
+    spin = local(Spin)
+    start_spin(spin)
     while atomic_load(POOL.readers):
-        pause()
+        back_off(spin)
     atomic_store(POOL.is_taken, 0)

@@ -93,11 +93,13 @@ def _number_as_item(value: float, spelling: str, dtype: ItemType) -> Any:
 
 def _as_items(value: Any, dtype: ItemType) -> Any:
     refuse_objects("fill", dtype)
-    if isinstance(dtype, ForeignType):
-        return _as_foreign_items(value, dtype)
     try:
         with np.errstate(over="raise", invalid="raise"):
-            items = _convert(value, dtype)
+            items = (
+                _convert_to_foreign(value, dtype)
+                if isinstance(dtype, ForeignType)
+                else _convert(value, dtype)
+            )
     except (ArithmeticError, TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"fill: {value!r} does not fit dtype {dtype} ({error})") from None
@@ -113,16 +115,47 @@ def _convert(value: Any, dtype: np.dtype[Any]) -> Any:
             items[name] = _convert(loose[name].tolist(), dtype[name].base)
         return items
     given = np.asarray(value)
-    if dtype.kind in "biufc" and (
+    if (dtype.kind in "biufc" or dtype.isbuiltin == 2) and (
         given.dtype.kind in "SUMm" or (given.dtype.kind == "O" and None in given.flat)
     ):
         raise TypeError("it is not a number")
-    if given.dtype.kind == "c" and dtype.kind != "c":
+    if given.dtype.kind == "c" and "complex" not in dtype.name:
         raise TypeError("it is complex")
     items = np.asarray(value, dtype)
     if not _is_unchanged(items, given):
         raise ValueError(f"it would become {items}")
     return items
+
+
+def _is_same_time(items: Any, given: Any) -> bool:
+    """NumPy wraps around when a time is out of a unit's range, and does so again when it compares two units."""
+    if given.dtype.kind in "biuf":
+        return bool((items.astype(np.int64) == given).all())
+    exact = given.astype(items.dtype.kind)  # in the unit that the value itself has
+    is_same = (items.astype(exact.dtype) == exact) & (items == exact)
+    if given.dtype.kind in "SU" and items.dtype.kind == "M":  # with many digits, even reading the text wraps
+        is_same &= items.astype("M8[Y]") == given.astype("M8[Y]")
+    return bool((is_same | np.isnat(exact)).all())
+
+
+def _require_in_range(given: Any, rounded: Any, largest: float, epsilon: float) -> None:
+    """Past their range, the narrow floats give infinity, NaN or their largest value, depending on the type."""
+    half_step = 2.0 ** np.floor(np.log2(largest)) * epsilon / 2
+    is_near = np.isfinite(rounded) & (np.abs(given) <= largest + half_step)
+    if not np.where(
+        np.isfinite(given), is_near, (rounded == given) | np.isnan(given) & np.isnan(rounded)
+    ).all():
+        raise ValueError(f"it would become {rounded}")
+
+
+def _is_rounded(items: Any, given: Any) -> bool:
+    """For the types of ml_dtypes."""
+    if "int" in items.dtype.name:
+        return bool((items.astype(np.int64) == given).all())
+    if "ml_dtypes" in sys.modules and items.dtype.name.lstrip("b").startswith("float"):
+        limits = sys.modules["ml_dtypes"].finfo(items.dtype)
+        _require_in_range(given.astype(float), items.astype(float), float(limits.max), float(limits.eps))
+    return True
 
 
 def _is_unchanged(items: Any, given: Any) -> bool:
@@ -131,17 +164,23 @@ def _is_unchanged(items: Any, given: Any) -> bool:
         return bool((items == given.astype(kind)).all())
     if issubclass(items.dtype.type, np.void):
         return bool(given.itemsize <= items.itemsize)
-    if kind in "Mm" and given.dtype.kind == kind:
-        return bool(((items == given) | np.isnat(given)).all())
+    if kind in "Mm":
+        return _is_same_time(items, given)
+    if items.dtype.isbuiltin == 2:  # registered by another package, whose casts report nothing
+        return _is_rounded(items, given)
     return kind not in "biu" or bool((items == given).all())
 
 
-def _as_foreign_items(value: Any, dtype: ForeignType) -> Any:
+def _convert_to_foreign(value: Any, dtype: ForeignType) -> Any:
     """Only the library that brought the type knows how to round to it."""
     if known := getattr(sys.modules.get("ml_dtypes"), dtype.name, None):
-        return as_items(value, np.dtype(known))
-    if known := getattr(sys.modules.get("torch"), dtype.name, None):
-        return sys.modules["torch"].tensor(value, dtype=known, device="cpu")
-    raise TypeError(
-        f"fill: cannot convert {value!r} to {dtype}; import ml_dtypes, or pass an array of that type"
-    )
+        return _convert(value, np.dtype(known))
+    torch = sys.modules.get("torch")
+    if torch is None or not hasattr(torch, dtype.name):
+        raise TypeError("import ml_dtypes, or pass an array of that type")
+    known = getattr(torch, dtype.name)
+    items = torch.tensor(value, dtype=known, device="cpu")
+    if known.is_floating_point:
+        limits = torch.finfo(known)
+        _require_in_range(np.asarray(value, float), items.double().numpy(), limits.max, limits.eps)
+    return items

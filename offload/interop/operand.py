@@ -27,6 +27,12 @@ class Operand(NamedTuple):
     owner: object  # keeps the memory alive
 
 
+class TensorOperand(Operand):
+    """One whose owner is a PyTorch tensor, for which there are further rules."""
+
+    __slots__ = ()
+
+
 operand_of = functools.partial(tuple.__new__, Operand)  # twice as quick as calling the class
 
 

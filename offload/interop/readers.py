@@ -1,10 +1,11 @@
 """Finding where an array lives, and how it is laid out, in the quickest way that its library allows."""
 
+import ctypes
 import functools
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,7 +14,18 @@ from ..transfer.blocks import HOST
 from ..transfer.layouts import MAX_RANK
 from . import dlpack, tensors
 from .dtypes import ItemType, named_type, refuse_objects
-from .operand import Described, Operand, OwnArray, checked_geometry, operand_of
+from .operand import Described, Operand, OwnArray, TensorOperand, checked_geometry, operand_of
+from .views import addresses_of
+
+# The ctypes objects that stand for the address in them. Any other is an array of its own bytes.
+_POINTERS = (
+    ctypes.c_void_p,
+    ctypes.c_char_p,
+    ctypes.c_wchar_p,
+    ctypes._Pointer,
+    type(ctypes.byref(ctypes.c_int())),
+)
+_WORDS = (ctypes.c_size_t, ctypes.c_ssize_t)
 
 
 def describe(array: Any) -> Described:
@@ -22,17 +34,31 @@ def describe(array: Any) -> Described:
     return described
 
 
+def address_in(given: Any) -> int | None:
+    """The value of an integer, or of a ctypes pointer or word; None for anything else."""
+    if isinstance(given, (int, np.integer)):
+        return operator.index(given)
+    if isinstance(given, _POINTERS):
+        return ctypes.cast(given, ctypes.c_void_p).value or 0
+    return given.value if isinstance(given, _WORDS) else None
+
+
+def as_address(given: Any) -> int:
+    address = address_in(given)
+    return operator.index(given) if address is None else address
+
+
 def as_pointer(given: Any) -> Any:
     """A described array, or an address as a signed word: a virtual origin may have wrapped around zero."""
     if type(given) is int and 0 <= given < 2**63:
         return given
     if given is None:
         return 0
-    if not isinstance(given, (int, np.integer)):
+    address = None if type(given) is np.ndarray else address_in(given)
+    if address is None:
         array = describe(given)
         refuse_objects("the array", array.dtype)
         return array
-    address = operator.index(given)
     if not -(2**63) <= address < 2**64:
         raise ValueError(f"{address:#x} is not an address")
     return address - 2**64 if address >= 2**63 else address
@@ -43,12 +69,17 @@ def _is_a(kind: type, module: str, name: str) -> bool:
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
+def refuse_masked(kind: type) -> None:
+    """NumPy's masked arrays and astropy's share no base class but `ndarray`."""
+    if issubclass(kind, np.ndarray) and hasattr(kind, "mask"):
+        raise TypeError("a masked array would lose its mask; pass `a.filled(value)`, or its plain data")
+
+
 @functools.lru_cache(maxsize=256)
 def reader_for(kind: type) -> Callable[[Any], Described]:
     if issubclass(kind, Operand | OwnArray):
         return read_own
-    if _is_a(kind, "numpy.ma", "MaskedArray"):
-        raise TypeError("a masked array would lose its mask; pass `a.filled()` or `a.data`")
+    refuse_masked(kind)
     if issubclass(kind, np.ndarray) and not hasattr(kind, "__cuda_array_interface__"):
         return np.asarray
     if _is_a(kind, "torch", "Tensor"):
@@ -74,7 +105,6 @@ def _from_items(dtype: Any, steps: tuple[int, ...]) -> tuple[ItemType, tuple[int
 
 def _refuse_tensor(tensor: Any) -> None:
     problems = {
-        "requires grad; pass `t.detach()`": tensor.requires_grad,
         "is lazily conjugated; pass `t.resolve_conj()`": tensor.is_conj(),
         "is lazily negated; pass `t.resolve_neg()`": tensor.is_neg(),
         "is quantized; pass `t.int_repr()`": tensor.is_quantized,
@@ -88,46 +118,66 @@ def _refuse_tensor(tensor: Any) -> None:
     raise TypeError("the tensor " + next(problem for problem, applies in problems.items() if applies))
 
 
+def _refuse_tensor_without_memory(tensor: Any) -> NoReturn:
+    remedy = "pass `t.to_local()`" if hasattr(tensor, "to_local") else "pass the plain tensor that it wraps"
+    raise TypeError(f"this {type(tensor).__name__} has no memory of its own; {remedy}")
+
+
+def _require_memory(operand: Operand, storage: Any) -> None:
+    """`data_ptr` proves nothing: it is the storage's address plus an offset, whatever the storage holds."""
+    _, start, stop = addresses_of(operand)
+    base, nbytes = storage.data_ptr(), storage.nbytes()
+    if start < stop and nbytes and not base:
+        _refuse_tensor_without_memory(operand.owner)
+    if start < stop and stop > base + nbytes:
+        raise ValueError(
+            f"the tensor ends at byte {stop - base} of its storage, which was resized to {nbytes}"
+        )
+
+
 def read_tensor(tensor: Any) -> Operand:
     """Read a tensor's own attributes.
 
-    Its CUDA array interface is slow and names no stream. It also hides that a tensor is lazily conjugated or
-    negated, in which case the bytes in memory are not the tensor's values.
+    Its CUDA array interface is slow. It also hides that a tensor is lazily conjugated or negated,
+    in which case the bytes in memory are not the tensor's values.
     """
     torch = sys.modules["torch"]
-    is_lazy = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+    is_lazy = tensor.is_conj() or tensor.is_neg()
     if is_lazy or tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         _refuse_tensor(tensor)
-    device, stream, shape = HOST, 0, tensor.shape
-    if tensor.is_cuda:
-        ordinal = tensor.get_device()
-        # `torch.cuda.current_stream` costs as much as a small copy, so call what PyTorch's compiler calls.
-        device, stream = registry.gpu_number(ordinal), torch._C._cuda_getCurrentRawStream(ordinal)
+    device, shape = registry.gpu_number(tensor.get_device()) if tensor.is_cuda else HOST, tensor.shape
     if (device == HOST and not tensor.is_cpu) or len(shape) > MAX_RANK:
         _refuse_tensor(tensor)
-    dtype, strides = _from_items(tensor.dtype, tensor.stride())
-    return operand_of(
-        (tensor.data_ptr(), shape, strides, dtype.itemsize, device, stream, True, dtype, tensor)
-    )
+    try:
+        storage, (dtype, strides) = tensor.untyped_storage(), _from_items(tensor.dtype, tensor.stride())
+        if type(tensor) is not torch.Tensor and storage.device != tensor.device:
+            _refuse_tensor_without_memory(tensor)  # a fake tensor, whose `data_ptr` would only warn
+        operand = TensorOperand(
+            tensor.data_ptr(), shape, strides, dtype.itemsize, device, 0, True, dtype, tensor
+        )
+        _require_memory(operand, storage)
+    except RuntimeError:
+        _refuse_tensor_without_memory(tensor)
+    return operand
 
 
 def read_cupy(array: Any) -> Operand:
     memory, dtype = array.data, array.dtype
-    ordinal = max(memory.device_id, 0)  # an empty array may have none
-    stream = sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
-    device = registry.gpu_number(ordinal)
-    return operand_of(
-        (memory.ptr, array.shape, array.strides, dtype.itemsize, device, stream, True, dtype, array)
-    )
+    device = registry.gpu_number(max(memory.device_id, 0))  # an empty array may have none
+    return operand_of((memory.ptr, array.shape, array.strides, dtype.itemsize, device, 0, True, dtype, array))
 
 
 def _read_jax(array: Any) -> Operand:
     return dlpack.read(array)._replace(is_writable=False)
 
 
-def _read_cuda_interface(array: Any, interface: dict[str, Any]) -> Operand:
+def _refuse_mask(interface: dict[str, Any]) -> None:
     if interface.get("mask") is not None:
         raise TypeError("the array has a mask, which a copy would lose")
+
+
+def _read_cuda_interface(array: Any, interface: dict[str, Any]) -> Operand:
+    _refuse_mask(interface)
     dtype = getattr(array, "dtype", None)  # numba's interface leaves out a record's fields
     if not isinstance(dtype, np.dtype):
         has_fields = any(field[0] for field in interface.get("descr") or ())
@@ -149,6 +199,7 @@ def _read_by_protocol(array: Any) -> Described:
     if isinstance(array, np.generic):
         return np.broadcast_to(array, ())  # read-only, as the scalar is
     if hasattr(array, "__array_interface__"):
+        _refuse_mask(array.__array_interface__)
         return np.asarray(array)
     try:
         return np.asarray(memoryview(array))

@@ -1,8 +1,14 @@
-"""Finding the handle in another library's stream object."""
+"""Other libraries' streams: the handle in a stream object, and PyTorch's and CuPy's current ones."""
 
 import ctypes
+import functools
 import operator
+import sys
+from collections.abc import Callable
 from typing import Any
+
+from ..dispatch import current_streams
+from .tensors import current_stream_function
 
 _HANDLE_ATTRIBUTES = ("cuda_stream", "ptr", "handle")  # PyTorch's, CuPy's and numba's
 
@@ -24,3 +30,32 @@ def stream_handle(operation: str, stream: Any) -> int:
             f"{operation}: {stream!r} is not a numba, CuPy or PyTorch stream, nor a stream's handle"
         )
     return operator.index(handle)
+
+
+@functools.cache
+def _start_of_cuda_in(torch: Any) -> list[bool]:
+    """A list that gets an item when PyTorch starts CUDA. To ask it for a stream before that would start it."""
+    started: list[bool] = []
+
+    def note_start() -> None:
+        started.append(True)
+        current_streams.look_again()
+
+    torch.cuda._lazy_call(note_start)
+    return started
+
+
+def _find_torch() -> tuple[Callable[[int], int], int] | None:
+    torch = sys.modules.get("torch")
+    if torch is None or not hasattr(vars(torch).get("cuda"), "_lazy_call") or not _start_of_cuda_in(torch):
+        return None
+    # `torch.cuda.current_stream` costs as much as a small copy, so call what PyTorch's compiler calls.
+    return torch._C._cuda_getCurrentRawStream, current_stream_function(torch)
+
+
+def _find_cupy() -> tuple[Callable[[int], int], int] | None:
+    get_stream = getattr(sys.modules.get("cupy.cuda"), "get_current_stream", None)
+    return None if get_stream is None else (lambda ordinal: get_stream(ordinal).ptr, 0)
+
+
+current_streams.finders += _find_torch, _find_cupy

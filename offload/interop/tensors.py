@@ -3,23 +3,36 @@
 That is several times as quick as `readers.read_tensor`, which takes over whenever this declines a tensor.
 """
 
+import contextlib
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from ..device.contract import DLPACK_CPU, DLPACK_CUDA
 from ..device.device_table import is_open
 from ..device.events import has_streams
-from ..native import Int32, Object, Struct, Word, at, call, compiled, helper, local, static, words
-from ..native.cpython import Py_DecRef, PyErr_Clear, PyObject, PyObject_CallMethodObjArgs, PyObject_GetAttr
-from ..transfer.blocks import HOST
+from ..native import Int32, Object, Struct, at, builtin, call, compiled, helper, local, static, words
+from ..native.cpython import (
+    Py_DecRef,
+    PyErr_Clear,
+    PyObject,
+    PyObject_CallFunction,
+    PyObject_CallFunctionObjArgs,
+    PyObject_CallMethodObjArgs,
+    PyObject_GetAttr,
+    PyTuple_GetItem,
+    PyTuple_Size,
+)
+from ..transfer.blocks import HOST, Span
 from ..transfer.layouts import MAX_RANK
-from ..transfer.views import View
+from ..transfer.views import View, find_view_span
 from . import dlpack
 from .dtypes import named_type
 
 _NAMES = tuple(map(sys.intern, ("requires_grad", "is_conj", "is_neg", "dtype")))
 _TYPES = {name: named_type(name, bits // 8) for (_, bits), name in dlpack.TYPE_NAMES.items()}
 _TYPE_COUNT = len(_TYPES)
+_SCRAMBLER = 0x2545F4914F6CDD1D
 
 
 class _ExchangeApi(Struct):
@@ -28,6 +41,23 @@ class _ExchangeApi(Struct):
     unused: Annotated[list[int], 4]
     dltensor_from_py_object_no_sync: int
     current_work_stream: int
+
+
+class TensorImpl(Struct):
+    """The leading fields of PyTorch's C++ class. `learn` tries them, and we do without if they have moved."""
+
+    virtual_table: int
+    counts: int
+    storage: int  # the address of a StorageImpl, or 0
+
+
+class StorageImpl(Struct):
+    virtual_table: int
+    references: Int32
+    weak_references: Int32  # its sign says that one of the `references` is a Python object's
+    data: int
+    deleter_and_device: Annotated[list[int], 3]
+    nbytes: int
 
 
 class _Type(Struct):
@@ -39,79 +69,198 @@ class _Type(Struct):
 class _Torch(Struct):
     """The addresses of Python objects, and of the API."""
 
-    tensor_class: int
+    tensor_class: int  # 0 unless all the rest is known
+    parameter_class: int
     api: int
+    impl_word: int  # which word of a tensor object holds the address of its TensorImpl; 0 if that is unknown
     false: int
     requires_grad: int
     is_conj: int
     is_neg: int
     dtype: int
+    is_grad_enabled: int
+    increment_versions: int
     types: Annotated[list[_Type], _TYPE_COUNT]
 
 
-_TORCH = static(_Torch)
+TORCH = static(_Torch)
+plain_classes: set[type] = set()  # those that `read_tensor_quickly` reads
+_incrementers: list[Callable[[tuple[Any, ...]], None]] = []
+
+
+def _exchange_api(torch: Any) -> int:
+    """Its address, or 0. An older PyTorch lacks it."""
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    api = dlpack.capsule_pointer(capsule, b"dlpack_exchange_api") if capsule else 0
+    is_usable = (
+        api and at(_ExchangeApi, api).major == 1 and at(_ExchangeApi, api).dltensor_from_py_object_no_sync
+    )
+    return api if is_usable else 0
+
+
+def current_stream_function(torch: Any) -> int:
+    api = _exchange_api(torch)
+    return api and at(_ExchangeApi, api).current_work_stream
+
+
+def _find_impl_word(sample: Any) -> int:
+    storage = sample.untyped_storage()
+    inside = at(StorageImpl, storage._cdata)
+    if at(TensorImpl, sample._cdata).storage != storage._cdata:
+        return 0
+    if (inside.data, inside.nbytes) != (storage.data_ptr(), storage.nbytes()):
+        return 0
+    fields = words(id(sample))[: type(sample).__basicsize__ // 8]
+    return fields.index(sample._cdata) if sample._cdata in fields else 0
+
+
+def _version_incrementer(torch: Any, sample: Any) -> Any:
+    """PyTorch's public function is three times as slow, and before 2.5 neither takes several tensors."""
+    with contextlib.suppress(RuntimeError, TypeError):
+        torch._C._increment_version((sample,))
+        return torch._C._increment_version
+    return lambda tensors: [torch._C._increment_version(tensor) for tensor in tensors]
 
 
 def learn(torch: Any) -> None:
-    """Note the addresses that `read_tensor_quickly` needs. An older PyTorch lacks the API."""
-    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    api = dlpack.capsule_pointer(capsule, b"dlpack_exchange_api") if capsule else 0
-    if api and at(_ExchangeApi, api).major == 1 and at(_ExchangeApi, api).dltensor_from_py_object_no_sync:
-        _TORCH.requires_grad, _TORCH.is_conj, _TORCH.is_neg, _TORCH.dtype = map(id, _NAMES)
-        for known, (name, ours) in zip(_TORCH.types, _TYPES.items(), strict=True):
+    """Note what the functions below need."""
+    sample = torch.empty(5, dtype=torch.int32, device="cpu")
+    _incrementers.append(_version_incrementer(torch, sample))
+    if type(sample) is not torch.Tensor:  # one of PyTorch's modes is faking tensors at the moment
+        return
+    TORCH.impl_word, TORCH.api = _find_impl_word(sample), _exchange_api(torch)
+    if TORCH.impl_word and TORCH.api:
+        TORCH.requires_grad, TORCH.is_conj, TORCH.is_neg, TORCH.dtype = map(id, _NAMES)
+        for known, (name, ours) in zip(TORCH.types, _TYPES.items(), strict=True):
             known.theirs, known.ours, known.itemsize = id(getattr(torch, name, None)), id(ours), ours.itemsize
-        _TORCH.api, _TORCH.false, _TORCH.tensor_class = api, id(False), id(torch.Tensor)
+        TORCH.false, TORCH.is_grad_enabled = id(False), id(torch.is_grad_enabled)
+        TORCH.increment_versions = id(_incrementers[-1])
+        plain_classes.update((torch.nn.Parameter, torch.Tensor))
+        TORCH.parameter_class, TORCH.tensor_class = id(torch.nn.Parameter), id(torch.Tensor)
+
+
+def increment_versions(tensors: tuple[Any, ...]) -> None:
+    """Tell autograd that these were written, so that `backward` refuses to use their new values for old."""
+    _incrementers[-1](tensors)
+
+
+@helper
+def is_plain_tensor(array: Object) -> bool:
+    return at(PyObject, array).type in (TORCH.tensor_class, TORCH.parameter_class)
+
+
+@helper
+def increment_version(tensor: Object) -> None:
+    Py_DecRef(PyObject_CallFunction(TORCH.increment_versions, "((O))", tensor))
+
+
+@helper
+def _storage_of(tensor: Object) -> int:
+    return at(TensorImpl, words(tensor)[TORCH.impl_word]).storage
+
+
+@helper
+def shares_storage(tensor: Object) -> bool:
+    """For a tensor that has been read: whether another tensor has the same storage, as a view's base does."""
+    storage = at(StorageImpl, _storage_of(tensor))
+    return storage.references - (storage.weak_references < 0) > 1
 
 
 @helper
 def _is_false(answer: int) -> bool:
     """It consumes the reference. `answer` is 0 if the call that gave it raised."""
     Py_DecRef(answer)
-    return answer == _TORCH.false
+    return answer == TORCH.false
 
 
 @helper
-def _succeeds(result: int) -> bool:
-    return result & 0xFFFFFFFF == 0  # the API returns C's `int`, so the high half of the word is undefined
+def _export(exported: dlpack.DLTensor, tensor: Object) -> bool:
+    """The API returns C's `int`, so the high half of the word is undefined."""
+    export = at(_ExchangeApi, TORCH.api).dltensor_from_py_object_no_sync
+    return _storage_of(tensor) != 0 and call(export, tensor, exported) & 0xFFFFFFFF == 0
 
 
 @helper
-def _read(view: View, tensor: Object, itemsize: int) -> bool:
-    api, exported, stream = at(_ExchangeApi, _TORCH.api), local(dlpack.DLTensor), local(Word)
+def _may_be_written(tensor: Object) -> bool:
+    answer = PyObject_GetAttr(tensor, TORCH.requires_grad)
+    return _is_false(answer) or (
+        answer != 0 and _is_false(PyObject_CallFunctionObjArgs(TORCH.is_grad_enabled, 0))
+    )
+
+
+@helper
+def _lies_in_storage(view: View, storage: StorageImpl) -> bool:
+    span = local(Span)
+    find_view_span(span, view)
+    return storage.data != 0 and storage.data <= span.first and span.last < storage.data + storage.nbytes
+
+
+@helper
+def _read(view: View, tensor: Object, itemsize: int, is_written: bool) -> bool:
+    exported = local(dlpack.DLTensor)
     if not (
-        _is_false(PyObject_GetAttr(tensor, _TORCH.requires_grad))
-        and _is_false(PyObject_CallMethodObjArgs(tensor, _TORCH.is_conj, 0))
-        and _is_false(PyObject_CallMethodObjArgs(tensor, _TORCH.is_neg, 0))
-        and _succeeds(call(api.dltensor_from_py_object_no_sync, tensor, exported))
+        (not is_written or _may_be_written(tensor))
+        and _is_false(PyObject_CallMethodObjArgs(tensor, TORCH.is_conj, 0))
+        and _is_false(PyObject_CallMethodObjArgs(tensor, TORCH.is_neg, 0))
+        and _export(exported, tensor)
         and exported.ndim <= MAX_RANK
     ):
         return False
-    view.device, stream.value = HOST, 0
+    view.device = HOST
     if exported.device_type != DLPACK_CPU:
         view.device = exported.device_id  # GPUs come first, so their ordinals are their numbers
         if exported.device_type != DLPACK_CUDA or not (is_open(view.device) and has_streams(view.device)):
             return False
-        if not _succeeds(call(api.current_work_stream, DLPACK_CUDA, view.device, stream)):
-            return False
-    view.address, view.stream = exported.data + exported.byte_offset, stream.value
+    view.address, view.stream = exported.data + exported.byte_offset, 0
     view.rank, view.itemsize, view.is_writable, view.is_bare = exported.ndim, itemsize, True, False
     for axis in range(view.rank):
         view.shape[axis] = words(exported.shape)[axis]
         view.strides[axis] = words(exported.strides)[axis] * itemsize
-    return True
+    return _lies_in_storage(view, at(StorageImpl, _storage_of(tensor)))
 
 
 @compiled
-def read_tensor_quickly(view: View, array: Object) -> int:
+def read_tensor_quickly(view: View, array: Object, is_written: bool) -> int:
     """The address of our dtype object for it, or 0 to decline. The caller holds the GIL."""
-    if at(PyObject, array).type != _TORCH.tensor_class:
+    if not is_plain_tensor(array):
         return 0
     # Several of PyTorch's dtypes have the same code in a DLTensor, so look at the dtype object itself.
-    theirs = PyObject_GetAttr(array, _TORCH.dtype)
+    theirs = PyObject_GetAttr(array, TORCH.dtype)
     Py_DecRef(theirs)
     for number in range(_TYPE_COUNT):
-        known = _TORCH.types[number]
-        if known.theirs == theirs and _read(view, array, known.itemsize):
+        known = TORCH.types[number]
+        if known.theirs == theirs and _read(view, array, known.itemsize, is_written):
             return known.ours
     PyErr_Clear()
     return 0
+
+
+@helper
+def _mix(digest: int, word: int) -> int:
+    product = (digest ^ word) * _SCRAMBLER
+    return product ^ (product >> 32 & 0xFFFFFFFF)
+
+
+@builtin
+def _digest(tensors: Object) -> int:
+    """0 means that some tensor cannot be read this way."""
+    digest, exported = 1, local(dlpack.DLTensor)
+    for number in range(PyTuple_Size(tensors)):
+        tensor = PyTuple_GetItem(tensors, number)
+        if not _export(exported, tensor):
+            PyErr_Clear()
+            return 0
+        storage, form = _storage_of(tensor), exported.ndim << 16 | exported.code << 8 | exported.bits
+        for word in (exported.data + exported.byte_offset, form, storage, at(StorageImpl, storage).nbytes):
+            digest = _mix(digest, word)
+        for axis in range(exported.ndim):
+            digest = _mix(_mix(digest, words(exported.shape)[axis]), words(exported.strides)[axis])
+    return digest
+
+
+def fingerprint(tensors: tuple[Any, ...]) -> object:
+    """A value that changes if any of them gets another address, storage, shape, strides or dtype."""
+    return (TORCH.tensor_class and _digest(tensors)) or [
+        (each.data_ptr(), each.untyped_storage().nbytes(), each.shape, each.stride(), each.dtype)
+        for each in tensors
+    ]

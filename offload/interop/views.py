@@ -6,10 +6,12 @@ import numpy as np
 
 from ..native import Object, Struct, at, builtin, compiled, helper, local, static, words
 from ..native.cpython import (
+    NPY_ARRAY_OWNDATA,
     NPY_ARRAY_WRITEABLE,
     NPY_NTYPES_LEGACY,
     NPY_OBJECT,
     NPY_VOID,
+    TEMPORARY_REFERENCES,
     Py_BuildValue,
     Py_DecRef,
     PyArrayDescr,
@@ -22,12 +24,13 @@ from ..native.cpython import (
     is_instance,
     is_int,
     is_tuple,
+    reference_count,
     tuple_int,
 )
-from ..transfer.blocks import HOST
-from ..transfer.views import View
+from ..transfer.blocks import HOST, Span
+from ..transfer.views import View, find_view_span
 from .operand import Operand, OwnArray
-from .tensors import read_tensor_quickly
+from .tensors import is_plain_tensor, read_tensor_quickly, shares_storage
 
 _ADDRESS, _SHAPE, _STRIDES, _ITEMSIZE, _DEVICE, _STREAM, _IS_WRITABLE, _DTYPE = range(
     Operand._fields.index("owner")
@@ -41,12 +44,14 @@ class _Objects(Struct):
     dtype: int
     own_array: int
     operand_name: int
+    can_tell_temporaries: bool
 
 
 _OPERAND_NAME = sys.intern("_operand")
 _OBJECTS = static(_Objects)
 _OBJECTS.ndarray, _OBJECTS.dtype = id(np.ndarray), id(np.dtype)
 _OBJECTS.own_array, _OBJECTS.operand_name = id(OwnArray), id(_OPERAND_NAME)
+_OBJECTS.can_tell_temporaries = TEMPORARY_REFERENCES != 0
 
 
 @helper
@@ -104,28 +109,40 @@ def read_pointer(view: View, pointer: Object) -> None:
 
 
 @helper
-def read_plain_array(view: View, array: Object) -> int:
+def read_plain_array(view: View, array: Object, is_written: bool) -> int:
     """Read an array as the user gave it, if that takes no Python code and its dtype is plain.
 
     Returns the address of the dtype object, or 0 to decline.
     """
     described = _described_already(array)
     if not described:
-        return read_tensor_quickly(view, array)
+        return read_tensor_quickly(view, array, is_written)
     read_view(view, described)
     return plain_dtype(described)
+
+
+@helper
+def may_be_temporary(array: Object) -> bool:
+    """A quick first test for `destinations.is_temporary`, on an array that `read_plain_array` has read.
+
+    A temporary has two holders here: the public function's parameter, and its call of the adapter.
+    """
+    if reference_count(array) != 2 or not _OBJECTS.can_tell_temporaries:
+        return False
+    if is_plain_tensor(array):
+        return not shares_storage(array)
+    while at(PyObject, array).type == _OBJECTS.ndarray:
+        fields = at(PyArrayObject, array)
+        if not fields.base or reference_count(fields.base) > 1:
+            return fields.flags & NPY_ARRAY_OWNDATA != 0
+        array = fields.base
+    return False
 
 
 @builtin
 def addresses_of(described: Object) -> Object:
     """The address of an array's first item, that of its lowest byte, and the one after its highest."""
-    view = local(View)
+    view, span = local(View), local(Span)
     read_view(view, described)
-    start, stop = view.address, view.address + view.itemsize
-    for axis in range(view.rank):
-        if view.shape[axis] == 0:
-            start = stop = view.address
-            break
-        reach = (view.shape[axis] - 1) * view.strides[axis]
-        start, stop = start + min(reach, 0), stop + max(reach, 0)
-    return Py_BuildValue("LLL", view.address, start, stop)
+    find_view_span(span, view)
+    return Py_BuildValue("LLL", view.address, span.first, span.last + 1)

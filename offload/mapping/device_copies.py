@@ -4,6 +4,7 @@ from ..arrays.copying import copy_items, copy_views_for_python
 from ..core.errors import last_exception
 from ..device.contract import DECLINED, FAILED
 from ..dispatch.submission import BLOCKING
+from ..interop.destinations import note_written
 from ..interop.operand import Described, Operand, operand_of
 from ..interop.views import addresses_of, plain_dtype, read_view
 from ..native import Object, builtin, local
@@ -36,3 +37,5 @@ def update(operation: str, array: Described, shift: int, device: int, is_upload:
         copy_items(operation, *((there, array) if is_upload else (array, there)))
     elif outcome == FAILED:
         raise last_exception(operation)
+    elif not is_upload:
+        note_written(array)

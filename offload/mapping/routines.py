@@ -9,8 +9,10 @@ from typing import Any, ParamSpec
 from ..arrays.creation import from_pointer
 from ..core.errors import recording_failure, report_as
 from ..device import registry
+from ..device.allocation import share
 from ..interop.operand import device_of, is_contiguous
 from ..interop.readers import as_pointer
+from ..interop.storages import hold
 from ..interop.views import addresses_of
 from ..transfer.blocks import HOST
 from .table import Mapping, table_for
@@ -52,26 +54,27 @@ def _address(pointer: Any, name: str, device: int, nbytes: int = 0) -> int:
     return int(address)
 
 
-def _mapped_address(ptr: Any, device_num: int) -> int:
+def _mapped_address(ptr: Any, device_num: int) -> tuple[int, object]:
+    """The device's address, or 0; and the owner of the memory there."""
     target, address = registry.target(operator.index(device_num)), _address(ptr, "ptr", HOST)
     if target.number == HOST:
-        return address
-    table = table_for(target)
-    with table.lock:
-        mapping = table.holding("ptr", address, address)
-    return address + mapping.shift if mapping else 0
+        return address, None
+    mapping = table_for(target).look_up("ptr", address, address)
+    return (address + mapping.shift, mapping.storage) if mapping else (0, None)
 
 
 @_returning(0)
 def omp_get_mapped_ptr(ptr: Any, device_num: int) -> int:
     """The device's address for a byte of mapped host memory, or 0. On the host it is the address in `ptr`."""
-    return _mapped_address(ptr, device_num)
+    address, owner = _mapped_address(ptr, device_num)
+    share(owner)
+    return address
 
 
 @_returning(0)
 def omp_target_is_present(ptr: Any, device_num: int) -> int:
     """1 if the byte at `ptr` is mapped on the device, as all but NULL is on the host; else 0."""
-    return int(_mapped_address(ptr, device_num) != 0)
+    return int(_mapped_address(ptr, device_num)[0] != 0)
 
 
 @_returning(EINVAL)
@@ -93,14 +96,22 @@ def omp_target_associate_ptr(
     if start == 0 or there == 0:
         raise ValueError("a pointer is NULL")
     from_pointer(start, size, "u1", device=HOST)
-    storage = from_pointer(there + offset, size, "u1", device=target.number, owner=device_ptr)
-    table = table_for(target)
-    with table.lock:
+    here, device_array = as_pointer(host_ptr), as_pointer(device_ptr)
+    share(getattr(device_array, "owner", None))
+    owner = device_ptr, hold((device_array,))
+    storage, table = (
+        from_pointer(there + offset, size, "u1", device=target.number, owner=owner),
+        table_for(target),
+    )
+
+    def associate() -> None:
         mapping = table.holding("host_ptr", start, start + size)
         if mapping is None:
-            table.add(Mapping(start, start + size, host_ptr, None, storage.ptr - start, storage))
+            table.add(Mapping(start, start + size, here, hold((here,)), None, storage.ptr - start, storage))
         elif start + mapping.shift != storage.ptr:
             raise ValueError(f"{start:#x} is mapped already, to {start + mapping.shift:#x}")
+
+    table.when_free([range(start, start + size)], associate)
     return 0
 
 
@@ -108,9 +119,12 @@ def omp_target_associate_ptr(
 def omp_target_disassociate_ptr(ptr: Any, device_num: int) -> int:
     """Undo `omp_target_associate_ptr`, copying and freeing nothing. Returns 0, or an errno."""
     table, start = table_for(registry.target(operator.index(device_num))), _address(ptr, "ptr", HOST)
-    with table.lock:
+
+    def disassociate() -> None:
         mapping = table.holding("ptr", start, start)
         if mapping is None or mapping.start != start or mapping.count is not None:
             raise ValueError(f"{start:#x} is not the start of a range from omp_target_associate_ptr")
         table.remove(mapping)
+
+    table.when_free([range(start, start)], disassociate)
     return 0

@@ -5,7 +5,8 @@ array field or of a string literal. Nothing is reference counted, and nothing ra
 """
 
 from .builtins import builtin, preload, with_gil, without_gil
-from .callbacks import callback, users_callback
+from .callbacks import callback, is_called_from_foreign_thread, users_callback
+from .cpython import is_python_thread, module_count
 from .foreign import FunctionTable
 from .functions import address_of, compiled, helper, inline
 from .instructions import (
@@ -23,6 +24,7 @@ from .instructions import (
     stream_line,
     transpose_square,
 )
+from .interruptions import as_method, finaliser, prepare_finalisers, with_cleanup
 from .signatures import Object
 from .structs import (
     Atomic,
@@ -51,6 +53,7 @@ __all__ = [
     "Text",
     "Word",
     "address_of",
+    "as_method",
     "at",
     "atomic_add",
     "atomic_exchange",
@@ -62,20 +65,26 @@ __all__ = [
     "compiled",
     "copy_struct",
     "fence",
+    "finaliser",
     "helper",
     "inline",
+    "is_called_from_foreign_thread",
+    "is_python_thread",
     "local",
+    "module_count",
     "move_bytes",
     "pick_items",
     "prefetch",
     "prefetch_to_write",
     "preload",
+    "prepare_finalisers",
     "product_overflows",
     "size_of",
     "static",
     "stream_line",
     "transpose_square",
     "users_callback",
+    "with_cleanup",
     "with_gil",
     "without_gil",
     "words",

@@ -13,7 +13,8 @@ a `Struct`  an instance           that struct itself, and not a copy
 `Object`    anything              the object's address, which `cpython` can read under the GIL
 =========== ===================== =============================================================
 
-The result is an integer; or, if it is annotated as `Object`, a new reference that the function made.
+A parameter may have a default, which must be 0. The result is an integer; or, if it is annotated as `Object`, a
+new reference that the function made, or 0 with Python's exception set.
 """
 
 import ctypes
@@ -66,6 +67,7 @@ class _Definition(Struct):
     function: int
     releases_gil: bool
     returns_object: bool
+    required: int
     arity: int
     kinds: _Words
 
@@ -85,10 +87,12 @@ def _as_word(argument: Object, kind: int) -> int:
 @compiled
 def _call_builtin(self: Object, arguments: list[int], count: int) -> int:
     definition, converted = at(_Definition, at(CDataObject, self).buffer), local(_Words)
-    if count != definition.arity:
+    if not definition.required <= count <= definition.arity:
         PyErr_BadArgument()
         return 0
     w = converted.values
+    for number in range(count, definition.arity):
+        w[number] = 0
     for number in range(count):
         kind = definition.kinds.values[number]
         w[number] = arguments[number] if kind == _OBJECT else _as_word(arguments[number], kind)
@@ -107,6 +111,7 @@ def _expose(function: Callable[..., Any], releases_gil: bool) -> Callable[..., A
     *parameters, result = inspect.get_annotations(function).values()
     definition = _Definition(function.__name__.encode(), address_of(_call_builtin), _METH_FASTCALL)
     definition.function, definition.arity = address_of(function), len(parameters)
+    definition.required = len(parameters) - len(inspect.unwrap(function).__defaults__ or ())
     definition.releases_gil, definition.returns_object = releases_gil, result == Object
     definition.kinds.values[: len(parameters)] = [_KINDS.get(each, id(each)) for each in parameters]
     return cast(Callable[..., Any], _new_function(ctypes.addressof(definition), definition, None))

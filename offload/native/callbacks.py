@@ -6,8 +6,10 @@ callback from cleaning up. So it is held back until the main thread runs Python 
 """
 
 import ctypes
+import inspect
 import os
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +34,7 @@ from .signatures import arguments_at, prototype, signature_of
 from .structs import Reference, Struct, Word, at, size_of, static
 
 
-class _Raised(Struct):
+class Raised(Struct):
     type: Word
     value: Word
     traceback: Word
@@ -48,40 +50,59 @@ os.register_at_fork(after_in_child=lambda: setattr(_MAIN_THREAD, "value", thread
 
 
 @helper
-def _hold_exception(held: int) -> int:
-    """The address of a _Raised for the exception that is set; `held`, if there is one already."""
-    raised = libc.malloc(size_of(_Raised)) if not held and libc.pthread_self() == _MAIN_THREAD.value else 0
+def fetch_exception(raised: Raised) -> None:
+    PyErr_Fetch(raised.type, raised.value, raised.traceback)
+
+
+@helper
+def restore_exception(raised: Raised) -> None:
+    PyErr_Restore(raised.type.value, raised.value.value, raised.traceback.value)
+
+
+@helper
+def hold_exception(held: int) -> int:
+    """The address of a Raised for the exception that is set; `held`, if there is one already."""
+    raised = libc.malloc(size_of(Raised)) if not held and libc.pthread_self() == _MAIN_THREAD.value else 0
     if not raised:
         PyErr_WriteUnraisable(0)
         return held
-    PyErr_Fetch(at(_Raised, raised).type, at(_Raised, raised).value, at(_Raised, raised).traceback)
+    fetch_exception(at(Raised, raised))
     return raised
 
 
 @compiled
-def _raise_again(raised: _Raised) -> int:
-    PyErr_Restore(raised.type.value, raised.value.value, raised.traceback.value)
+def _raise_again(raised: Raised) -> int:
+    restore_exception(raised)
     libc.free(raised)
     return -1
+
+
+@helper
+def raise_later(held: int) -> None:
+    """Have the main thread raise what `hold_exception` gave, if anything, when it next runs Python."""
+    if held:
+        Py_AddPendingCall(address_of(_raise_again), held)
 
 
 @compiled
 def _call_python(function: int, first: int, second: int) -> int:
     thread = PyGILState_Ensure()
-    held = _hold_exception(0) if Py_MakePendingCalls() else 0
+    held = hold_exception(0) if Py_MakePendingCalls() else 0
     answer = PyObject_CallFunction(function, "LL", first, second)
     result = PyLong_AsLongLong(answer) if answer else 0
     if not answer:
-        held = _hold_exception(held)
+        held = hold_exception(held)
     Py_DecRef(answer)
-    if held:
-        Py_AddPendingCall(address_of(_raise_again), held)
+    raise_later(held)
     PyGILState_Release(thread)
     return result
 
 
 def _taking_words(function: Callable[..., Any]) -> Callable[..., int]:
     kinds = signature_of(function).args
+
+    def call_with_integers(*words: int) -> int:
+        return function(*words[: len(kinds)]) or 0
 
     def call(*words: int) -> int:
         arguments = [
@@ -90,7 +111,7 @@ def _taking_words(function: Callable[..., Any]) -> Callable[..., int]:
         ]
         return function(*arguments) or 0
 
-    return call
+    return call if any(isinstance(kind, Reference) for kind in kinds) else call_with_integers
 
 
 def _publish(function: Callable[..., Any], owner: object, address: int | None) -> None:
@@ -109,6 +130,12 @@ def callback(function: F) -> F:
     _publish(function, call, id(call))
     runs_through(function, _call_python)
     return primitive(emit, signature_of(function).return_type)(function)
+
+
+def is_called_from_foreign_thread() -> bool:
+    """Whether Python runs on this thread only for a `users_callback`, as it does in a `prange` loop."""
+    *_, (outermost, _) = traceback.walk_stack(inspect.currentframe())
+    return outermost.f_globals is globals()
 
 
 def users_callback(function: F) -> F:

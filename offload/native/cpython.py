@@ -4,6 +4,7 @@ The structs repeat the leading fields of those in the C headers. The self-check 
 """
 
 import ctypes
+import sys
 from typing import Annotated
 
 import numpy as np
@@ -12,11 +13,12 @@ from .assumptions import assumption
 from .foreign import external
 from .functions import helper
 from .signatures import Object
-from .structs import Int32, Struct, Word, at, words
+from .structs import Int32, Struct, Word, at, static, words
 
 PyBytes_AsString = external("PyBytes_AsString")
 PyErr_BadArgument = external("PyErr_BadArgument")
 PyErr_Clear = external("PyErr_Clear")
+PyErr_ExceptionMatches = external("PyErr_ExceptionMatches", returns_int=True)
 PyErr_Fetch = external("PyErr_Fetch")
 PyErr_Occurred = external("PyErr_Occurred")
 PyErr_Restore = external("PyErr_Restore")
@@ -25,15 +27,20 @@ PyErr_WriteUnraisable = external("PyErr_WriteUnraisable")
 PyEval_RestoreThread = external("PyEval_RestoreThread")
 PyEval_SaveThread = external("PyEval_SaveThread")
 PyGILState_Ensure = external("PyGILState_Ensure", returns_int=True)
+PyGILState_GetThisThreadState = external("PyGILState_GetThisThreadState")
 PyGILState_Release = external("PyGILState_Release")
 PyLong_AsLongLong = external("PyLong_AsLongLong")
 PyLong_FromLongLong = external("PyLong_FromLongLong")
 PyNumber_AsSsize_t = external("PyNumber_AsSsize_t")
 PyObject_CallFunction = external("PyObject_CallFunction", fixed=2)
+PyObject_CallFunctionObjArgs = external("PyObject_CallFunctionObjArgs", fixed=1)
 PyObject_CallMethodObjArgs = external("PyObject_CallMethodObjArgs", fixed=2)
 PyObject_GetAttr = external("PyObject_GetAttr")
 PySequence_GetItem = external("PySequence_GetItem")
 PySequence_Size = external("PySequence_Size")
+PyThreadState_GetUnchecked = external(
+    "PyThreadState_GetUnchecked" if sys.version_info >= (3, 13) else "_PyThreadState_UncheckedGet"
+)
 PyTuple_GetItem = external("PyTuple_GetItem")
 PyTuple_Size = external("PyTuple_Size")
 PyType_GetFlags = external("PyType_GetFlags")
@@ -45,7 +52,7 @@ Py_MakePendingCalls = external("Py_MakePendingCalls", returns_int=True)
 
 _LONG_SUBCLASS = 1 << 24
 _TUPLE_SUBCLASS = 1 << 26
-NPY_ARRAY_WRITEABLE = 0x400
+NPY_ARRAY_OWNDATA, NPY_ARRAY_WRITEABLE = 0x4, 0x400
 NPY_OBJECT, NPY_VOID, NPY_NTYPES_LEGACY = 17, 20, 24
 _COUNT_WORDS = object.__basicsize__ // 8 - 1  # more than one in a free-threaded build
 
@@ -60,6 +67,19 @@ class CDataObject(Struct):
 
     head: PyObject
     buffer: int
+
+
+class PyDictObject(Struct):
+    head: PyObject
+    length: int
+
+
+class _Modules(Word):
+    """The address of `sys.modules`."""
+
+
+_MODULES = static(_Modules)
+_MODULES.value = id(sys.modules)
 
 
 class PyArrayObject(Struct):
@@ -80,6 +100,33 @@ class PyArrayDescr(Struct):
     type_num: Int32
     flags: int
     elsize: int
+
+
+def _count_references(argument: object) -> int:
+    return sys.getrefcount(argument)
+
+
+def _count_for_temporary() -> int:
+    """What `sys.getrefcount` says of a temporary that was passed on once; 0 if that proves nothing.
+
+    From Python 3.14 on, a call can borrow its caller's variable, which then looks just like a temporary.
+    """
+
+    def public_function(argument: object) -> int:
+        return _count_references(argument)
+
+    variable = object()
+    temporary = public_function(object())
+    return temporary if _COUNT_WORDS == 1 and public_function(variable) > temporary else 0
+
+
+TEMPORARY_REFERENCES = _count_for_temporary()
+
+
+@helper
+def reference_count(instance: Object) -> int:
+    """It means nothing unless TEMPORARY_REFERENCES is set."""
+    return at(PyObject, instance).reference_count[0]
 
 
 @helper
@@ -104,6 +151,24 @@ def tuple_int(items: Object, index: int) -> int:
 
 
 @helper
+def module_count() -> int:
+    """`len(sys.modules)`. It needs no GIL, so that any thread can tell cheaply that something was imported."""
+    return at(PyDictObject, _MODULES.value).length
+
+
+@helper
+def is_python_thread() -> bool:
+    """False on a thread that Python did not start, such as one of a `prange` loop's, outside any callback."""
+    return PyGILState_GetThisThreadState() != 0
+
+
+@helper
+def holds_gil() -> bool:
+    """`PyGILState_Check` would always say yes, once the process has made a second interpreter."""
+    return is_python_thread() and PyGILState_GetThisThreadState() == PyThreadState_GetUnchecked()
+
+
+@helper
 def release_gil(is_wanted: bool) -> int:
     """Returns what `restore_gil` needs."""
     return PyEval_SaveThread() if is_wanted else 0
@@ -117,10 +182,11 @@ def restore_gil(thread: int) -> None:
 
 @assumption("CPython's objects and type flags are laid out as in its headers")
 def _objects_match() -> bool:
-    word = Word()
+    word, names = Word(), dict.fromkeys("abc")
     return (
         at(PyObject, id(word)).type == id(Word)
         and at(CDataObject, id(word)).buffer == ctypes.addressof(word)
+        and at(PyDictObject, id(names)).length == len(names)
         and [(is_int(id(each)), is_tuple(id(each))) for each in (1, (), "")] == [(1, 0), (0, 1), (0, 0)]
     )
 
@@ -133,6 +199,7 @@ def _arrays_match() -> bool:
     return (
         (fields.data, fields.nd, fields.base) == (array.ctypes.data, 2, id(array.base))
         and fields.descr == id(array.dtype)
+        and ~fields.flags & at(PyArrayObject, fields.base).flags & NPY_ARRAY_OWNDATA != 0
         and fields.flags & ~at(PyArrayObject, id(read_only)).flags == NPY_ARRAY_WRITEABLE
         and (words(fields.dimensions)[:2], words(fields.strides)[:2]) == ([3, 3], [12, 4])
     )

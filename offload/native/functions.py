@@ -39,7 +39,7 @@ from .numba_internals import (
     relies_on,
 )
 from .primitives import CallSite, F, primitive, symbol_address, symbol_of
-from .signatures import arguments_at, c_function, signature_of
+from .signatures import arguments_at, call_c, signature_of
 
 _helpers: set[Callable[..., Any]] = set()
 _units: dict[Callable[..., Any], "_Unit"] = {}
@@ -158,13 +158,9 @@ def compiled(function: F) -> F:
     """
     unit = _Unit(function)
 
-    @functools.cache
-    def machine_code() -> Any:
-        return c_function(unit.address(), function.__code__.co_argcount)
-
     @functools.wraps(function)
     def from_python(*arguments: Any) -> Any:
-        return machine_code()(*arguments)
+        return call_c(unit.address(), arguments)
 
     def emit(site: CallSite) -> Any:
         return site.call(symbol_address(site.builder, symbol_of(function)), arguments_at(site, function))

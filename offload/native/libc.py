@@ -17,18 +17,20 @@ malloc = external("malloc")
 memcmp = external("memcmp", returns_int=True)
 memmove = external("memmove")
 memset = external("memset")
+nanosleep = external("nanosleep", returns_int=True)
 pthread_create = external("pthread_create", returns_int=True)
+pthread_detach = external("pthread_detach", returns_int=True)
 pthread_getspecific = external("pthread_getspecific")
-pthread_join = external("pthread_join", returns_int=True)
 pthread_key_create = external("pthread_key_create", returns_int=True)
 pthread_mutex_init = external("pthread_mutex_init", returns_int=True)
 pthread_mutex_lock = external("pthread_mutex_lock", returns_int=True)
 pthread_mutex_unlock = external("pthread_mutex_unlock", returns_int=True)
 pthread_self = external("pthread_self")
+pthread_setaffinity_np = external("pthread_setaffinity_np", returns_int=True)
+pthread_setname_np = external("pthread_setname_np", returns_int=True)
 pthread_setspecific = external("pthread_setspecific", returns_int=True)
 qsort = external("qsort")
 realloc = external("realloc")
-sched_yield = external("sched_yield", returns_int=True)
 sem_init = external("sem_init", returns_int=True)
 sem_post = external("sem_post", returns_int=True)
 sem_timedwait = external("sem_timedwait", returns_int=True)
@@ -69,6 +71,11 @@ def _locks_fit() -> bool:
 class Timespec(Struct):
     seconds: int
     nanoseconds: int
+
+
+@helper
+def set_timespec(time: Timespec, nanoseconds: int) -> None:
+    time.seconds, time.nanoseconds = nanoseconds // SECOND_NS, nanoseconds % SECOND_NS
 
 
 @helper

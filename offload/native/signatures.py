@@ -20,8 +20,18 @@ def prototype(arity: int, result: Any) -> Any:
 
 
 @functools.cache
-def c_function(address: int, arity: int, result: Any = ctypes.c_int64) -> Any:
+def _c_function(address: int, arity: int, result: Any) -> Any:
     return prototype(arity, result)(address)
+
+
+def call_c(address: int, arguments: tuple[Any, ...], result: Any = ctypes.c_int64) -> Any:
+    """Call a C function from Python, without the GIL. A struct stands for its address.
+
+    The addresses are taken here. If ctypes had to run Python code for them, it would turn a Ctrl-C there
+    into an ArgumentError.
+    """
+    words = [ctypes.addressof(each) if isinstance(each, Struct) else each for each in arguments]
+    return _c_function(address, len(words), result)(*words)
 
 
 def _numba_type(annotation: Any) -> Any:

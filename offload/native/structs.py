@@ -107,10 +107,6 @@ class Struct(ctypes.Structure, metaclass=_StructClass):
     def __getitem__(self, index: int) -> Self:
         return type(self).from_address(ctypes.addressof(self) + index * ctypes.sizeof(self))
 
-    @property
-    def _as_parameter_(self) -> int:
-        return ctypes.addressof(self)
-
     if TYPE_CHECKING:
         symbol_name: str  # set by `static`
 

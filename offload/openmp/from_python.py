@@ -4,11 +4,14 @@ from errno import EINTR, ENODEV
 from typing import Any
 
 from ..core.errors import exception_for, recording_failure
+from ..device.allocation import share
 from ..device.contract import ExecutionPolicy
 from ..dispatch.submission import BLOCKING
 from ..entry.openmp import (
     BARE_ADDRESS,
     CALL_VERSION,
+    IS_ACCESSIBLE,
+    MEMSET,
     UNREADABLE,
     Argument,
     Call,
@@ -17,6 +20,8 @@ from ..entry.openmp import (
     report_failure,
     result_of,
 )
+from ..interop.destinations import as_destination_pointer, note_written
+from ..interop.operand import Operand
 from ..interop.readers import as_pointer
 from ..interop.views import read_pointer
 from ..native import Object, builtin, compiled, helper, local
@@ -116,17 +121,26 @@ def _perform(
 def submit(routine: int, dst: Any, src: Any, *rest: Any) -> int:
     """Perform a routine. The arguments after the first are those of `omp_target_memcpy_rect`."""
     try:
-        dst, src = as_pointer(dst), as_pointer(src)
+        dst, src = (as_pointer if routine == IS_ACCESSIBLE else as_destination_pointer)(dst), as_pointer(src)
     except (TypeError, ValueError):
         return refusal(routine)
     return submit_pointers(BLOCKING, routine, dst, src, *rest)
 
 
-def submit_pointers(*arguments: Any) -> int:
+def has_started(routine: int, result: int) -> bool:
+    """Whether a writing routine's result says that its arguments were good, and no mere question."""
+    return (result == 0) != (routine == MEMSET)
+
+
+def submit_pointers(policy: ExecutionPolicy, routine: int, dst: Any, *rest: Any) -> int:
     """`submit`, after a policy, and for pointers from `as_pointer`."""
-    result = _perform(*arguments)
+    result = _perform(policy, routine, dst, *rest)
     if result < 0:
         raise exception_for(-result)
+    if isinstance(dst, Operand) and routine != IS_ACCESSIBLE and has_started(routine, result):
+        note_written(dst)
+        if routine == MEMSET:  # its result is the address
+            share(dst.owner)
     return result
 
 

@@ -3,9 +3,10 @@
 import operator
 from typing import Any
 
-from ..core.errors import exception_for, recording_failure, report_as
+from ..core.errors import exception_for, pass_on_report, recording_failure, report_as
 from ..device import allocation, registry
-from ..native import Word, users_callback
+from ..interop import readers
+from ..native import Word, is_called_from_foreign_thread, users_callback
 from ..queues import reaper
 from .from_python import must_raise
 
@@ -19,10 +20,10 @@ def _allocate(size: Any, device_num: Any) -> int:
 
 def _free(address: Any, device_num: Any) -> None:
     registry.target(operator.index(device_num))
-    if address is not None and operator.index(address) != 0:
+    if address := 0 if address is None else readers.as_address(address):
         # A queue cannot keep a bare address alive, so queued work may still use it. cuMemFree waits too.
         reaper.finish_everything()
-        allocation.free(device_num, int(address))
+        allocation.free(device_num, address)
 
 
 # Callers' cached machine code holds these numbers, so new services go at the end.
@@ -42,6 +43,8 @@ def _attempt(service: int, value: Any, device_num: Any) -> tuple[int, int]:
     with recording_failure():
         return function(value, device_num) or 0, 0
     error = report_as(name)
+    if is_called_from_foreign_thread():
+        pass_on_report()
     return 0, error if must_raise(error) or service not in (ALLOC, FREE) else 0
 
 

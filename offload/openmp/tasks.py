@@ -4,6 +4,7 @@ A bad argument gets the blocking routine's result at once, and makes no task.
 """
 
 import collections
+import functools
 import itertools
 import operator
 import os
@@ -14,12 +15,13 @@ from typing import Any
 from ..core.errors import OffloadError
 from ..device import registry
 from ..entry.openmp import MEMCPY, MEMCPY_RECT, MEMSET
+from ..interop.destinations import as_destination_pointer
 from ..interop.readers import as_pointer
 from ..queues.failures import FailureGroup
 from ..queues.task_queue import Event, TaskQueue
 from ..transfer.blocks import HOST
 from .dependences import Dependence, DependenceTable
-from .from_python import refusal, submit_pointers
+from .from_python import has_started, refusal, submit_pointers
 
 _NAMES = {
     MEMCPY: b"omp_target_memcpy_async",
@@ -48,7 +50,10 @@ _state = _State()
 os.register_at_fork(after_in_child=lambda: _State.__init__(_state))
 
 
-def _listed(count: int, objects: DependObjects) -> list[Dependence]:
+def _listed(count: int | None, objects: DependObjects) -> list[Dependence]:
+    if count is None:
+        objects = list(objects or ())
+        count = len(objects)
     if operator.index(count) == 0:
         return []
     listed = list(itertools.islice(objects or (), max(count, 0)))
@@ -67,14 +72,20 @@ def _queue_for(dst_device_num: int, src_device_num: int) -> TaskQueue:
     return queues[key]
 
 
-def _spawn(count: int, objects: DependObjects, routine: int, dst: Any, src: Any, *rest: Any) -> int:
+def _join(queue: TaskQueue, routine: int, earlier: list[Event]) -> Event:
+    event = queue.submit(Event(_NAMES[routine], FailureGroup()), (), earlier)
+    _state.thread.tasks.append(event)
+    return event
+
+
+def _spawn(count: int | None, objects: DependObjects, routine: int, dst: Any, src: Any, *rest: Any) -> int:
     try:
-        dependences, dst, src = _listed(count, objects), as_pointer(dst), as_pointer(src)
+        dependences, dst, src = _listed(count, objects), as_destination_pointer(dst), as_pointer(src)
     except (TypeError, ValueError):
         return refusal(routine)
     event = Event(_NAMES[routine], FailureGroup())
     result = submit_pointers(event._task, routine, dst, src, *rest)
-    if (result == 0) == (routine == MEMSET):  # a bad argument, or the question about the rank
+    if not has_started(routine, result):
         return result
     try:
         queue = _queue_for(*rest[-2:])
@@ -82,7 +93,10 @@ def _spawn(count: int, objects: DependObjects, routine: int, dst: Any, src: Any,
             queue.submit(event, (dst, src), None)
         else:
             with _state.lock:
-                queue.submit(event, (dst, src), _state.dependences.predecessors(dependences))
+                earlier = _state.dependences.predecessors(
+                    dependences, functools.partial(_join, queue, routine)
+                )
+                queue.submit(event, (dst, src), earlier)
                 _state.dependences.enter(dependences, event)
     except OffloadError:
         return refusal(routine)
@@ -112,7 +126,7 @@ def omp_target_memcpy_async(
     src_offset: int,
     dst_device_num: int,
     src_device_num: int,
-    depobj_count: int = 0,
+    depobj_count: int | None = None,
     depobj_list: DependObjects = None,
 ) -> int:
     """`omp_target_memcpy` as a task. Returns 0 if the task was made, or an errno."""
@@ -132,7 +146,7 @@ def omp_target_memcpy_rect_async(
     src_dimensions: Any,
     dst_device_num: int,
     src_device_num: int,
-    depobj_count: int = 0,
+    depobj_count: int | None = None,
     depobj_list: DependObjects = None,
 ) -> int:
     """`omp_target_memcpy_rect` as a task, with the lists read at once. Returns 0 if it was made."""
@@ -141,7 +155,12 @@ def omp_target_memcpy_rect_async(
 
 
 def omp_target_memset_async(
-    ptr: Any, val: int, count: int, device_num: int, depobj_count: int = 0, depobj_list: DependObjects = None
+    ptr: Any,
+    val: int,
+    count: int,
+    device_num: int,
+    depobj_count: int | None = None,
+    depobj_list: DependObjects = None,
 ) -> int:
     """`omp_target_memset` as a task. Returns the address in `ptr` if the task was made, or 0."""
     lists = (count,), (0,), (0,), (0,), (0,)

@@ -5,12 +5,13 @@ from typing import Any, NoReturn, Self
 
 import numpy.typing as npt
 
-from ..arrays.copying import copy_arrays, fill_from_snapshot
+from ..arrays.copying import copy_arrays, fill_array
 from ..arrays.indexed import copy_by_index
 from ..arrays.plans import Plan, run_plan
 from ..device import registry
 from ..device.device_table import require_open
 from ..device.registry import Target
+from ..interop.destinations import is_temporary, temporary_error
 from ..interop.streams import stream_handle
 from . import rectangles
 from .failures import FailureGroup
@@ -68,15 +69,22 @@ class Queue:
             self._failures = FailureGroup()
         return Event(operation, self._failures)
 
+    def _submit(
+        self, event: Event, is_lost: bool, operands: tuple[object, ...], depends_on: Dependencies
+    ) -> Event:
+        if is_lost:
+            raise temporary_error(event._operation.decode())
+        return self._tasks.submit(event, operands, depends_on)
+
     def copy(self, dst: Any, src: Any, *, depends_on: Dependencies = None) -> Event:
         """As `offload.copy`."""
         event = self._new_event(b"copy")
-        return self._tasks.submit(event, copy_arrays(dst, src, event._task), depends_on)
+        return self._submit(event, is_temporary(dst), copy_arrays(dst, src, event._task), depends_on)
 
     def fill(self, dst: Any, value: Any, *, depends_on: Dependencies = None) -> Event:
         """As `offload.fill`. A value in a NumPy array is read at once."""
         event = self._new_event(b"fill")
-        return self._tasks.submit(event, fill_from_snapshot(dst, value, event._task), depends_on)
+        return self._submit(event, is_temporary(dst), fill_array(dst, value, event._task), depends_on)
 
     def copy_indexed(
         self,
@@ -90,8 +98,11 @@ class Queue:
     ) -> Event:
         """As `offload.copy_indexed`. The indices are read at once."""
         event = self._new_event(b"copy_indexed")
-        return self._tasks.submit(
-            event, copy_by_index(dst, src, dst_index, src_index, axis, event._task), depends_on
+        return self._submit(
+            event,
+            is_temporary(dst),
+            copy_by_index(dst, src, dst_index, src_index, axis, event._task),
+            depends_on,
         )
 
     def run(self, plan: Plan, *, depends_on: Dependencies = None) -> Event:
@@ -103,7 +114,7 @@ class Queue:
 
     def barrier(self, *, depends_on: Dependencies = None) -> Event:
         """Copy nothing. On a caller's stream, its Event follows earlier kernels, and later ones follow it."""
-        return self._tasks.submit(self._new_event(b"barrier"), None, depends_on)
+        return self._tasks.submit(self._new_event(b"barrier"), (), depends_on)
 
     def memcpy2d(
         self,
@@ -118,8 +129,11 @@ class Queue:
     ) -> Event:
         """Copy `height` rows of `width` bytes between arrays or addresses. The pitches are in bytes."""
         event, sizes = self._new_event(b"memcpy2d"), (width, height, dst_pitch, src_pitch)
-        return self._tasks.submit(
-            event, rectangles.memcpy2d(event._task, self._target.number, dst, src, *sizes), depends_on
+        return self._submit(
+            event,
+            is_temporary(dst),
+            rectangles.memcpy2d(event._task, self._target.number, dst, src, *sizes),
+            depends_on,
         )
 
     def copy2d(
@@ -136,17 +150,20 @@ class Queue:
     ) -> Event:
         """`memcpy2d` in elements: of `dtype`, which two addresses need, or else of the arrays."""
         event, sizes = self._new_event(b"copy2d"), (width, height, dst_pitch, src_pitch)
-        return self._tasks.submit(
-            event, rectangles.copy2d(event._task, self._target.number, dst, src, dtype, *sizes), depends_on
+        return self._submit(
+            event,
+            is_temporary(dst),
+            rectangles.copy2d(event._task, self._target.number, dst, src, dtype, *sizes),
+            depends_on,
         )
 
     def memset2d(
         self, dst: Any, pitch: int, value: int, width: int, height: int, *, depends_on: Dependencies = None
     ) -> Event:
         """Set `height` rows of `width` bytes to the low byte of `value`. The pitch is in bytes."""
-        event = self._new_event(b"memset2d")
+        event, is_lost = self._new_event(b"memset2d"), is_temporary(dst)
         operands = rectangles.memset2d(event._task, self._target.number, dst, value, width, height, pitch)
-        return self._tasks.submit(event, operands, depends_on)
+        return self._submit(event, is_lost, operands, depends_on)
 
     def fill2d(
         self,
@@ -163,11 +180,11 @@ class Queue:
 
         Bytes stand for themselves. Other values are converted, as by `fill`, to `dtype` or to that of `dst`.
         """
-        event = self._new_event(b"fill2d")
+        event, is_lost = self._new_event(b"fill2d"), is_temporary(dst)
         operands = rectangles.fill2d(
             event._task, self._target.number, dst, pattern, dtype, width, height, pitch
         )
-        return self._tasks.submit(event, operands, depends_on)
+        return self._submit(event, is_lost, operands, depends_on)
 
     def supports(self, operation: str) -> bool:
         """Whether the device's plugin has this 2-D operation natively. It works either way."""

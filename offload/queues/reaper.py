@@ -1,7 +1,6 @@
 """The thread that lets go of finished operations' operands, and holds up the program's exit until then.
 
-A later submission cannot do that instead. There may be none; and letting go can free an array, which waits
-for its GPU, whereas a submission must not wait.
+A later submission cannot do that instead, since there may be none.
 """
 
 import atexit
@@ -12,18 +11,16 @@ import time
 from typing import Protocol
 
 from ..device import allocation
+from ..dispatch.tasks import is_inside_task
 from .failures import warn_of_all_untold
 
 _ROUND_SECONDS = 0.01
-_IDLE_SECONDS = 0.5  # starting a worker takes as long as ten submissions, so an idle one stays for a while
+_REST_FACTOR = 20  # with very many queues a round is long, and it holds the GIL, so it comes less often
+_IDLE_SECONDS = 0.5  # starting the thread takes as long as ten submissions, so it stays for a while
 
 
 class Watched(Protocol):
     """What the reaper needs of a queue."""
-
-    @property
-    def submitted(self) -> int:
-        """How many operations it has been given."""
 
     def retire_finished(self) -> None:
         """Let go of the operands of those that are over, without waiting."""
@@ -32,18 +29,14 @@ class Watched(Protocol):
         """Wait for all of them."""
 
     def rest(self) -> None:
-        """If it has no work, end its worker thread and call `forget`."""
-
-    def is_on_worker(self) -> bool:
-        """Whether the calling thread is its worker."""
+        """If it has no work, call `forget`."""
 
 
 class _Reaper:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.is_running = False
-        # For each queue that may have work or a worker: how much it had been given, and since when.
-        self.watched: dict[Watched, tuple[int, float]] = {}
+        self.watched: dict[Watched, None] = {}  # the queues that may have work
 
 
 _state = _Reaper()
@@ -52,7 +45,7 @@ os.register_at_fork(after_in_child=lambda: _Reaper.__init__(_state))
 
 def watch(queue: Watched) -> None:
     with _state.lock:
-        _state.watched[queue] = -1, 0.0
+        _state.watched[queue] = None
         if not _state.is_running:
             # No thread can start while the program exits, but then `_at_exit` is still to come.
             with contextlib.suppress(RuntimeError):
@@ -65,24 +58,25 @@ def forget(queue: Watched) -> None:
         _state.watched.pop(queue, None)
 
 
-def _visit_queues() -> None:
-    now, is_exiting = time.monotonic(), not threading.main_thread().is_alive()
-    for queue, (submitted, since) in _state.watched.copy().items():
+def _visit_queues() -> bool:
+    """Whether there were any."""
+    queues = _state.watched.copy()
+    for queue in queues:
         queue.retire_finished()
-        if submitted != queue.submitted:
-            with _state.lock:
-                if queue in _state.watched:
-                    _state.watched[queue] = queue.submitted, now
-        elif is_exiting or now - since > _IDLE_SECONDS:
-            queue.rest()
+        queue.rest()
+    return bool(queues)
 
 
 def _make_rounds() -> None:
+    last_busy, round_seconds = time.monotonic(), 0.0
     while True:
-        time.sleep(_ROUND_SECONDS)
-        _visit_queues()
+        time.sleep(min(max(_ROUND_SECONDS, _REST_FACTOR * round_seconds), _IDLE_SECONDS))
+        began = time.thread_time()
+        last_busy = time.monotonic() if _visit_queues() else last_busy
+        round_seconds = time.thread_time() - began
+        may_stop = time.monotonic() - last_busy > _IDLE_SECONDS or not threading.main_thread().is_alive()
         with _state.lock:
-            if not _state.watched:
+            if may_stop and not _state.watched:
                 _state.is_running = False
                 return
 
@@ -90,11 +84,10 @@ def _make_rounds() -> None:
 def finish_everything() -> None:
     """Wait for all queued work.
 
-    A worker can get here through a callback that allocates. It must not wait, since it would wait for itself.
+    A Task can get here through a callback that allocates. It must not wait, since it would wait for itself.
     """
-    queues = _state.watched.copy()
-    if not any(queue.is_on_worker() for queue in queues):
-        for queue in queues:
+    if not is_inside_task():
+        for queue in _state.watched.copy():
             queue.finish()
 
 
@@ -105,5 +98,4 @@ allocation.reclaimers.append(finish_everything)
 def _at_exit() -> None:
     for queue in _state.watched.copy():
         queue.finish()
-        queue.rest()
     warn_of_all_untold()

@@ -9,6 +9,7 @@ from ..arrays.creation import to_host
 from ..core.errors import last_exception
 from ..device.contract import ExecutionPolicy
 from ..entry.rectangles import Rectangle, copy_rectangle
+from ..interop.destinations import as_destination_pointer, note_written, require_same_unit
 from ..interop.dtypes import PLAIN_VALUES, ItemType, as_items, refuse_objects, require_same_type
 from ..interop.operand import Described, as_operand
 from ..interop.readers import as_pointer, describe
@@ -39,25 +40,29 @@ def _copy_rectangle(
     return copy_rectangle(dst_view, src_view, rectangle, device, policy)
 
 
-def _copy(operation: str, policy: ExecutionPolicy, device: int, dst: Any, src: Any, *sizes: int) -> object:
+def _copy(
+    operation: str, policy: ExecutionPolicy, device: int, dst: Any, src: Any, *sizes: int
+) -> tuple[object, ...]:
     """The sizes are an element's bytes, the width, the height and the two pitches."""
     if not _copy_rectangle(policy, device, dst, src, False, *sizes):
         raise last_exception(operation)
+    note_written(dst)
     return dst, src
 
 
 def _fill(
     operation: str, policy: ExecutionPolicy, device: int, dst: Any, element: bytes, *sizes: int
-) -> object:
+) -> tuple[object, ...]:
     """The sizes are the width, the height and the pitch."""
     src, (width, height, pitch) = np.frombuffer(element, "u1"), sizes
     if not _copy_rectangle(policy, device, dst, src, True, len(element), width, height, pitch, 0):
         raise last_exception(operation)
+    note_written(dst)
     return dst, src
 
 
-def memcpy2d(policy: ExecutionPolicy, device: int, dst: Any, src: Any, *sizes: int) -> object:
-    return _copy("memcpy2d", policy, device, as_pointer(dst), as_pointer(src), 1, *sizes)
+def memcpy2d(policy: ExecutionPolicy, device: int, dst: Any, src: Any, *sizes: int) -> tuple[object, ...]:
+    return _copy("memcpy2d", policy, device, as_destination_pointer(dst), as_pointer(src), 1, *sizes)
 
 
 def _element_type(operation: str, dtype: Any, *pointers: int | Described) -> ItemType | None:
@@ -72,16 +77,21 @@ def _element_type(operation: str, dtype: Any, *pointers: int | Described) -> Ite
     return types[0] if types else None
 
 
-def copy2d(policy: ExecutionPolicy, device: int, dst: Any, src: Any, dtype: Any, *sizes: int) -> object:
-    dst, src = as_pointer(dst), as_pointer(src)
+def copy2d(
+    policy: ExecutionPolicy, device: int, dst: Any, src: Any, dtype: Any, *sizes: int
+) -> tuple[object, ...]:
+    require_same_unit("copy2d", dst, src)
+    dst, src = as_destination_pointer(dst), as_pointer(src)
     element = _element_type("copy2d", dtype, dst, src)
     if element is None:
         raise TypeError("copy2d: two addresses do not say what an element is; pass `dtype`")
     return _copy("copy2d", policy, device, dst, src, element.itemsize, *sizes)
 
 
-def memset2d(policy: ExecutionPolicy, device: int, dst: Any, value: int, *sizes: int) -> object:
-    return _fill("memset2d", policy, device, as_pointer(dst), bytes([operator.index(value) & 0xFF]), *sizes)
+def memset2d(policy: ExecutionPolicy, device: int, dst: Any, value: int, *sizes: int) -> tuple[object, ...]:
+    return _fill(
+        "memset2d", policy, device, as_destination_pointer(dst), bytes([operator.index(value) & 0xFF]), *sizes
+    )
 
 
 def _pattern_bytes(pattern: Any, item_type: ItemType | None) -> bytes:
@@ -99,8 +109,11 @@ def _pattern_bytes(pattern: Any, item_type: ItemType | None) -> bytes:
     raise TypeError(f"fill2d: {pattern!r} has no size; pass bytes, a NumPy scalar, or `dtype`")
 
 
-def fill2d(policy: ExecutionPolicy, device: int, dst: Any, pattern: Any, dtype: Any, *sizes: int) -> object:
-    dst = as_pointer(dst)
+def fill2d(
+    policy: ExecutionPolicy, device: int, dst: Any, pattern: Any, dtype: Any, *sizes: int
+) -> tuple[object, ...]:
+    require_same_unit("fill2d", dst, pattern)
+    dst = as_destination_pointer(dst)
     item_type = _element_type("fill2d", dtype, dst)
     element = _pattern_bytes(pattern, item_type)
     if not element:

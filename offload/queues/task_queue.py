@@ -4,6 +4,8 @@
 """
 
 import bisect
+import collections
+import contextlib
 import os
 import sys
 import threading
@@ -14,7 +16,8 @@ from typing import NoReturn
 from ..core.errors import last_exception
 from ..device.device_table import require_open
 from ..device.registry import Target
-from ..dispatch.scheduler import Scheduler, Worker, abandon, await_start, dismiss_worker, state_of, submit
+from ..dispatch.pending import conclude, release_task
+from ..dispatch.scheduler import Scheduler, abandon, state_of, submit
 from ..dispatch.tasks import (
     BROKEN,
     CANCELLED,
@@ -22,19 +25,30 @@ from ..dispatch.tasks import (
     WAITING,
     Task,
     add_dependency,
+    await_start,
     initialise_task,
-    release_task,
 )
-from ..native import with_gil, without_gil
+from ..dispatch.workers import Backlog
+from ..interop.storages import Storages, hold
+from ..native import as_method, finaliser, prepare_finalisers, with_gil, without_gil
 from . import reaper
 from .failures import FailureGroup
 
 _add_dependency = with_gil(add_dependency)
+_conclude = with_gil(conclude)
 _release_task = with_gil(release_task)
 _initialise_task = with_gil(initialise_task, undone_by=_release_task)
 _submit = without_gil(submit)  # even a launch waits, if the driver's own queue is full
 _await_start = without_gil(await_start)
 _state_of = without_gil(state_of)
+
+# By device, the streams that no queue has at present. They are reused and never destroyed, because PyTorch's
+# allocator keeps the handle of any stream that a tensor was used on.
+_spare_streams: collections.defaultdict[int, list[int]] = collections.defaultdict(list)
+
+
+class _OwnedTask(Task):
+    __del__ = as_method(_release_task)
 
 
 class Event:
@@ -47,14 +61,8 @@ class Event:
     def __init__(self, operation: bytes, failures: FailureGroup) -> None:
         """An entry point fills in `_task`, which it is given as its policy; then a TaskQueue submits it."""
         self._operation, self._failures = operation, failures  # the Task points into both
-        task = Task()
-        _initialise_task(task, operation, failures)
-        self._task = task
-
-    def __del__(self, release_task: Callable[[Task], None] = _release_task) -> None:
-        """At exit `_release_task` may be gone from this module, but not from the default argument."""
-        if hasattr(self, "_task"):  # Ctrl-C can stop `__init__` before that
-            release_task(self._task)
+        self._task = _OwnedTask()
+        _initialise_task(self._task, operation, failures)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an Event cannot be pickled or copied")
@@ -105,26 +113,49 @@ class TaskQueue:
         follows_operands: bool = True,
         stream_owner: object = None,
     ) -> None:
-        self._own_stream: int | None = None
-        require_open(target.number)
+        prepare_finalisers()
+        self._own_streams: list[int] = []  # at most one
         self._target, self._stream_owner, self._lock = target, stream_owner, threading.RLock()
-        # By number: an Event, with its operands and dependencies. Any thread may retire entries without the
-        # lock, since each step of that is one operation on this dict.
-        self._pending: dict[int, tuple[Event, object, object]] = {}
+        require_open(target.number)
+        # By number: an Event, and all that it keeps alive. Any thread may retire entries without the lock,
+        # since each step of that is one operation on this dict.
+        self._pending: dict[int, tuple[Event, object, object, object]] = {}
         self.retired = 0  # the Events numbered below it are over
         self.is_closed = self._is_watched = False
+        self._is_on_callers_stream, self._last_thread = stream is not None, 0
         if target.streams:
             target.streams.prepare_for_queues(target.ordinal)
-            if stream is None:
-                self._own_stream = target.streams.create_stream(target.ordinal)
         self.scheduler = Scheduler(
             device=target.number,
             has_stream=target.streams is not None,
-            stream=stream or self._own_stream or 0,
+            stream=self._own_stream() if target.streams and stream is None else stream or 0,
             is_callers_stream=stream is not None,
             follows_operands=follows_operands,
         )
-        _queues.add(self)
+        _queues.add(weakref.ref(self, _queues.discard))
+
+    def _own_stream(self) -> int:
+        if not self._own_streams:
+            assert self._target.streams
+            try:
+                self._own_streams.append(_spare_streams[self._target.number].pop())
+            except IndexError:
+                self._own_streams.append(self._target.streams.create_stream(self._target.ordinal))
+        return self._own_streams[0]
+
+    def _protect(self, task: Task, storages: Storages) -> None:
+        storages.guard(task)
+        if self._target.streams:
+            storages.record_stream(self._target.number, self._own_stream())
+            if (
+                self._is_on_callers_stream
+            ):  # its owner may destroy it, so the allocator is told of ours instead
+                self.scheduler.shadow_stream = self._own_stream()
+
+    def _follow_other_thread(self, event: Event) -> object:
+        """The handle of the per-thread default stream means another stream on each thread."""
+        last, self._last_thread = self._pending_event(self.scheduler.submitted - 1), threading.get_ident()
+        return self._add_dependencies(event, last if last and not last._failures.has_failed else None)
 
     def _add_dependencies(self, event: Event, depends_on: Dependencies) -> tuple[Event, ...]:
         events = (depends_on,) if isinstance(depends_on, Event) else tuple(depends_on or ())
@@ -132,41 +163,49 @@ class TaskQueue:
             if not isinstance(earlier, Event):
                 raise TypeError(f"depends_on holds {earlier!r}, which is not an offload.Event")
             # On a caller's stream the Scheduler would wait for this too, but Ctrl-C could not stop it there.
-            while self.scheduler.is_callers_stream and not _await_start(earlier._task):
+            while self._is_on_callers_stream and not _await_start(earlier._task):
                 pass
             if not _add_dependency(event._task, earlier._task):
                 raise last_exception(event._operation.decode())
         return events
 
-    def submit(self, event: Event, operands: object, depends_on: Dependencies) -> Event:
+    def submit(self, event: Event, operands: tuple[object, ...], depends_on: Dependencies) -> Event:
         """Start an Event whose Task has been filled in."""
-        if depends_on is not None:
-            depends_on = self._add_dependencies(event, depends_on)
+        earlier: object = None if depends_on is None else self._add_dependencies(event, depends_on)
+        storages = hold(operands)
         with self._lock:
             if self.is_closed:
                 raise ValueError(f"{event._operation.decode()}: the queue is closed")
+            if storages:
+                self._protect(event._task, storages)
+            if self._is_on_callers_stream and self._last_thread != threading.get_ident():
+                earlier = earlier, self._follow_other_thread(event)
             if not self._is_watched:
                 reaper.watch(self)
                 self._is_watched = True
             event._queue, event._number = self, self.scheduler.submitted
-            self._pending[event._number] = event, operands, depends_on
+            self._pending[event._number] = event, operands, storages, earlier
             if not _submit(self.scheduler, event._task):
                 del self._pending[event._number]
                 raise last_exception(event._operation.decode())
         return event
 
+    def _pending_event(self, number: int) -> Event | None:
+        """Only the Event: to hold its operands too would keep them alive after another thread's `wait`."""
+        return self._pending.get(number, (None,))[0]
+
     def retire(self, end: int) -> None:
         """Let go of the operands of the Events numbered below `end`, which are over."""
-        has_failures = self.scheduler.has_failures
         for number in range(self.retired, end):
-            entry = self._pending.pop(number, None)
-            if has_failures and entry and entry[0]._failures.has_failed:
-                entry[0]._failures.warn_when_dropped()
+            if event := self._pending_event(number):
+                if _conclude(event._task) >= BROKEN:
+                    event._failures.warn_when_dropped()
+                self._pending.pop(number, None)
         self.retired = max(self.retired, end)
 
     def _is_running(self, number: int) -> bool:
-        entry = self._pending.get(number)
-        return entry is not None and entry[0]._state(False) < FINISHED
+        event = self._pending_event(number)
+        return event is not None and event._state(False) < FINISHED
 
     def retire_finished(self) -> None:
         """Events end in order, so a binary search needs only a few questions to the device."""
@@ -178,62 +217,59 @@ class TaskQueue:
 
     def finish(self) -> None:
         """Wait for all that has been submitted. It raises no failure."""
-        if entry := self._pending.get(self.scheduler.submitted - 1):
-            entry[0]._finish()
-
-    @property
-    def submitted(self) -> int:
-        return self.scheduler.submitted
-
-    def is_on_worker(self) -> bool:
-        return self.scheduler.worker.thread.value == threading.get_ident()
+        if event := self._pending_event(self.scheduler.submitted - 1):
+            event._finish()
 
     def rest(self) -> None:
-        """If there is no work, end the worker thread and leave the reaper's list. A submission undoes it."""
+        """If there is no work, leave the reaper's list. Only the reaper calls it, so no Ctrl-C comes here."""
         if self._lock.acquire(blocking=False):
             try:
-                if self.retired == self.scheduler.submitted:
-                    dismiss_worker(self.scheduler.worker)
-                    self._is_watched = False
-                    reaper.forget(self)
+                self._rest_if_idle()
             finally:
                 self._lock.release()
+
+    def _rest_if_idle(self) -> None:
+        if self.retired == self.scheduler.submitted:
+            self._is_watched = False
+            reaper.forget(self)
 
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
         self.finish()
-        self.rest()
-        self._destroy_stream()
+        with self._lock:
+            self._rest_if_idle()
+        self._give_stream_back()
 
-    def _destroy_stream(self) -> None:
-        # One `pop` takes the handle, so that two threads cannot both destroy it.
-        if (stream := vars(self).pop("_own_stream", None)) is not None and self._target.streams:
-            self.scheduler.has_stream = False
-            self._target.streams.destroy_stream(self._target.ordinal, stream)
+    def _give_stream_back(self) -> None:
+        # One `pop` takes the handle, so that two threads cannot both give it back.
+        with contextlib.suppress(IndexError):
+            _spare_streams[self._target.number].append(self._own_streams.pop())
 
+    @finaliser
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            self._destroy_stream()
+        if not is_finalizing() and hasattr(self, "_target"):
+            self._give_stream_back()
 
     def _start_afresh(self) -> None:
-        """In a forked child, fail what was pending and forget the worker, which exists only in the parent."""
-        for event, _, _ in self._pending.values():
+        """In a forked child, fail what was pending, since the workers exist only in the parent."""
+        for event, *_ in self._pending.values():
             event._failures.is_told = True
-            if event._task.state[0] < FINISHED:
-                abandon(event._task)
+            abandon(event._task)
         self._lock, self._is_watched = threading.RLock(), False
         self.retired = self.scheduler.submitted = max(self._pending, default=self.retired - 1) + 1
         self._pending.clear()
-        self.scheduler.worker = Worker()
+        self.scheduler.backlog = Backlog()
 
 
-_queues: weakref.WeakSet[TaskQueue] = weakref.WeakSet()
+_queues: set[weakref.ref[TaskQueue]] = set()
 
 
 def _after_fork() -> None:
-    for queue in list(_queues):
-        queue._start_afresh()
+    _spare_streams.clear()
+    for reference in list(_queues):
+        if queue := reference():
+            queue._start_afresh()
 
 
 os.register_at_fork(after_in_child=_after_fork)

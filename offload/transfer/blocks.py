@@ -18,6 +18,7 @@ WIDE_ROW = 256
 PATTERN_RUN = 16 << 10
 
 ORDINARY = 0  # the `Region.kind` of memory that no plugin treats specially
+IN_GPU_REACH = -1  # that of pinned or managed memory, where the accessor's plugin does not say what it is
 
 
 class Span(Struct):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from ..core.errors import fail
 from ..native import Struct, compiled, helper, inline
-from .blocks import HOST
+from .blocks import HOST, Span
 from .builder import BlockBuilder, add_axis, begin, normalise, place
 from .layouts import DST, MAX_RANK, row_bytes
 from .overlap import may_write_twice
@@ -29,6 +29,32 @@ def view_bytes(view: View) -> int:
     for axis in range(view.rank):
         nbytes *= view.shape[axis]
     return nbytes
+
+
+@helper
+def find_view_span(span: Span, view: View) -> None:
+    """An empty view's ends just before it starts."""
+    span.first, span.last = view.address, view.address + view.itemsize - 1
+    for axis in range(view.rank):
+        if view.shape[axis] == 0:
+            span.first, span.last = view.address, view.address - 1
+            return
+        reach = (view.shape[axis] - 1) * view.strides[axis]
+        span.first, span.last = span.first + min(reach, 0), span.last + max(reach, 0)
+
+
+@compiled
+def build_from_view(builder: BlockBuilder, view: View) -> bool:
+    """Build a normalised Block that has the view on both sides. False means that it is empty."""
+    begin(builder, view.itemsize)
+    place(builder.block.dst, view.device, view.address)
+    place(builder.block.src, view.device, view.address)
+    if view_bytes(view) == 0:
+        return False
+    for axis in range(view.rank):
+        add_axis(builder, view.shape[axis], view.strides[axis], view.strides[axis])
+    normalise(builder, DST)
+    return True
 
 
 @inline

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from errno import EIO, ENOMEM
 
 from offload.core.errors import OffloadError, OutOfMemoryError, fail
-from offload.native import FunctionTable, HalfWord, Int32, Struct, Text, Word, compiled, local
+from offload.native import FunctionTable, HalfWord, Int32, Struct, Text, Word, compiled, local, static
 
 CUDA_SUCCESS = 0
 CUDA_ERROR_INVALID_VALUE = 1
@@ -18,7 +18,9 @@ CUDA_ERROR_PEER_ACCESS_UNSUPPORTED = 217
 CUDA_ERROR_NOT_FOUND = 500
 CUDA_ERROR_NOT_READY = 600
 CUDA_ERROR_PEER_ACCESS_NOT_ENABLED = 705
+CUDA_ERROR_CONTEXT_IS_DESTROYED = 709
 CUDA_ERROR_NOT_SUPPORTED = 801
+CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906
 
 CU_EVENT_DISABLE_TIMING = 2
 CU_MEM_ATTACH_GLOBAL = 1
@@ -34,6 +36,7 @@ CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11
 CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12
 CU_POINTER_ATTRIBUTE_ACCESS_FLAGS = 16
 CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READ = 1
+CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_STREAM_CAPTURE_STATUS_NONE = 0
 CU_STREAM_LEGACY = 1
 CU_STREAM_NON_BLOCKING = 1
@@ -83,6 +86,14 @@ class CUDA_MEMCPY3D(Struct):
     depth: int
 
 
+class _Features(Struct):
+    """What only newer drivers have."""
+
+    has_context_ids: bool
+
+
+FEATURES = static(_Features)
+
 # The prototypes. `int` is a handle, an address or a size, and each function returns a CUresult.
 TABLE = FunctionTable(__name__)
 _entry, _entry_v2 = TABLE.entry(), TABLE.entry("_v2")
@@ -92,6 +103,8 @@ _entry, _entry_v2 = TABLE.entry(), TABLE.entry("_v2")
 def cuCtxCreate(context: Word, flags: Int32, device: Int32) -> int: ...
 @_entry
 def cuCtxGetDevice(device: HalfWord) -> int: ...
+@_entry
+def cuCtxGetId(context: int, life: Word) -> int: ...
 @_entry_v2
 def cuCtxPopCurrent(context: Word) -> int: ...
 @_entry_v2
@@ -104,6 +117,8 @@ def cuDeviceGet(device: HalfWord, ordinal: Int32) -> int: ...
 def cuDeviceGetCount(count: HalfWord) -> int: ...
 @_entry
 def cuDeviceGetName(name: int, length: Int32, device: Int32) -> int: ...
+@_entry
+def cuDevicePrimaryCtxGetState(device: Int32, flags: HalfWord, is_active: HalfWord) -> int: ...
 @_entry
 def cuDevicePrimaryCtxRetain(context: Word, device: Int32) -> int: ...
 @_entry_v2
@@ -122,6 +137,8 @@ def cuEventSynchronize(event: int) -> int: ...
 def cuGetErrorName(error: Int32, name: Word) -> int: ...
 @_entry
 def cuInit(flags: Int32) -> int: ...
+@_entry
+def cuLaunchHostFunc(stream: int, function: int, argument: int) -> int: ...
 @_entry
 def cuLaunchKernel(
     kernel: int,
@@ -161,6 +178,8 @@ def cuModuleGetFunction(kernel: Word, module: int, name: int) -> int: ...
 @_entry
 def cuModuleLoadData(module: Word, image: int) -> int: ...
 @_entry
+def cuModuleUnload(module: int) -> int: ...
+@_entry
 def cuPointerGetAttribute(answer: int, attribute: Int32, address: int) -> int: ...
 @_entry
 def cuPointerGetAttributes(count: Int32, attributes: int, answers: int, address: int) -> int: ...
@@ -173,18 +192,23 @@ def cuStreamGetCtx(stream: int, context: Word) -> int: ...
 @_entry
 def cuStreamIsCapturing(stream: int, status: HalfWord) -> int: ...
 @_entry
+def cuStreamQuery(stream: int) -> int: ...
+@_entry
 def cuStreamSynchronize(stream: int) -> int: ...
 @_entry
 def cuStreamWaitEvent(stream: int, event: int, flags: Int32) -> int: ...
+@_entry
+def cuThreadExchangeStreamCaptureMode(mode: HalfWord) -> int: ...
 
 
 def bind(library: ctypes.CDLL) -> None:
     """Point the table at libcuda, or at anything else with its functions as attributes."""
+    FEATURES.has_context_ids = hasattr(library, "cuCtxGetId")
     for symbol, slot in TABLE.addresses.items():
         function = getattr(library, symbol, None)
-        if function is None:
+        if function is None and symbol != "cuCtxGetId":
             raise OffloadError(f"the NVIDIA driver has no {symbol}; install a newer one")
-        slot.value = ctypes.cast(function, ctypes.c_void_p).value
+        slot.value = ctypes.cast(function or 0, ctypes.c_void_p).value
 
 
 @compiled
@@ -199,14 +223,18 @@ def ok(result: int, function: Text) -> bool:
     return fail(code, "%s failed with %s", function, name.value)
 
 
-def require(function: Callable[..., int], *arguments: object) -> None:
-    """Call the driver from Python, and raise if it fails."""
-    result, name = function(*arguments), Word()
+def check(result: int, function: Callable[..., int]) -> None:
     if result != CUDA_SUCCESS:
+        name = Word()
         is_known = cuGetErrorName(result, name) == CUDA_SUCCESS
         error = ctypes.string_at(name.value).decode() if is_known else f"CUDA error {result}"
         kind = OutOfMemoryError if result == CUDA_ERROR_OUT_OF_MEMORY else OffloadError
         raise kind(f"{function.__name__} failed with {error}")
+
+
+def require(function: Callable[..., int], *arguments: object) -> None:
+    """Call the driver from Python, and raise if it fails."""
+    check(function(*arguments), function)
 
 
 def query(function: Callable[..., int], *arguments: object) -> int:

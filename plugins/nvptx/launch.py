@@ -27,7 +27,7 @@ from .kernels.rows import (
 )
 from .kernels.tiles import TileShape
 from .modules import load_optional_kernels
-from .pointers import DEVICE, DEVICE_UNMAPPED, PINNED, RING_SLOT, farther_kind
+from .pointers import DEVICE, DEVICE_UNMAPPED, PINNED_IN_PIECES, RING_SLOT, farther_kind
 from .ring import SLOT_BYTES, is_ready
 from .shapes import first_tile_kernel, shape_fill, shape_pages, shape_rows, shape_tiles
 from .tuning import TUNING
@@ -122,6 +122,7 @@ def _try_pages(gpu: Gpu, block: Block, stream: int) -> int:
         return DECLINED
     ring, outcome = gpu.page_lists, DECLINED
     libc.pthread_mutex_lock(ring.mutex)
+    ring.slot_bytes = SLOT_BYTES
     if is_ready(ring, ring.slots[0]) and is_ready(ring, ring.slots[1]):
         outcome = DONE if _launch_pages(gpu, block, stream) else FAILED
     libc.pthread_mutex_unlock(ring.mutex)
@@ -178,7 +179,7 @@ def _flush(gpu: Gpu, launch: _NextLaunch) -> bool:
 @helper
 def _should_trickle(block: Block, policy: ExecutionPolicy) -> bool:
     """Whether a full grid would wait for the bus for long enough to hold up the caller's kernels."""
-    is_across_bus = PINNED <= farther_kind(block) < DEVICE
+    is_across_bus = PINNED_IN_PIECES <= farther_kind(block) < DEVICE
     is_long = not is_paged(block) and byte_count(block.layout) >= TUNING.trickle_bytes
     return policy.is_queued != 0 and is_across_bus and is_long
 
@@ -244,6 +245,8 @@ def _add_chunk(gpu: Gpu, launch: _NextLaunch, chunk: BlockBuilder, policy: Execu
 @helper
 def _suits_copy_engine(row: Block, is_alone: bool) -> bool:
     """The engine starts sooner than a kernel, but has half its speed on a slot, which the CPU has cached."""
+    if farther_kind(row) == PINNED_IN_PIECES:
+        return False
     if row_bytes(row.layout) <= TUNING.small_bytes:
         return is_alone
     return row_bytes(row.layout) >= TUNING.engine_bytes and RING_SLOT not in (

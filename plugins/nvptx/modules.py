@@ -7,6 +7,7 @@ from offload.core.errors import OffloadError, logger
 from offload.native import callback
 
 from . import driver
+from .contexts import make_in
 from .gpus import Gpu
 from .kernels import FILL_KERNEL, OPTIONAL_KERNELS, ROWS_KERNEL, SINGLE_BLOCK_KERNELS, TRICKLE_KERNELS
 from .kernels.emitter import Kernel, to_ptx
@@ -15,28 +16,35 @@ from .kernels.tiles import TILE_FORMS
 UNLOADABLE = -1
 
 
-def _load(kernels: Sequence[Kernel]) -> list[int] | None:
-    """Their handles in the current context, or None: there is always a slower way without them."""
+def _load(gpu: Gpu, kernels: Sequence[Kernel]) -> list[int] | None:
+    """Their handles in the GPU's context, or None: there is always a slower way without them."""
     image = ctypes.create_string_buffer(to_ptx(kernels).encode())
     names = [ctypes.create_string_buffer(kernel.name.encode()) for kernel in kernels]
     try:
-        module = driver.query(driver.cuModuleLoadData, ctypes.addressof(image))
-        return [driver.query(driver.cuModuleGetFunction, module, ctypes.addressof(name)) for name in names]
+        module = make_in(gpu.context, driver.cuModuleLoadData, ctypes.addressof(image))
+        return [
+            make_in(gpu.context, driver.cuModuleGetFunction, module, ctypes.addressof(name)) for name in names
+        ]
     except OffloadError as error:
         logger.debug("doing without the kernel %s: %s", kernels[0].name, error)
         return None
 
 
 def load_rows_kernels(gpu: Gpu) -> None:
-    if not gpu.rows_kernel and (handles := _load([ROWS_KERNEL, FILL_KERNEL, *SINGLE_BLOCK_KERNELS.values()])):
-        gpu.rows_kernel, gpu.fill_kernel, *single_block = handles
+    if not gpu.rows_kernel and (
+        handles := _load(gpu, [ROWS_KERNEL, FILL_KERNEL, *SINGLE_BLOCK_KERNELS.values()])
+    ):
+        rows_kernel, gpu.fill_kernel, *single_block = handles
         for unit, handle in zip(SINGLE_BLOCK_KERNELS, single_block, strict=True):
             gpu.single_block_kernels[unit] = handle
+        gpu.rows_kernel = (
+            rows_kernel  # last, since it vouches for the others, and Ctrl-C can come at any time
+        )
 
 
 def load_trickle_kernels(gpu: Gpu) -> None:
     if gpu.rows_kernel and not any(gpu.trickle_kernels):
-        for unit, handle in zip(TRICKLE_KERNELS, _load([*TRICKLE_KERNELS.values()]) or (), strict=False):
+        for unit, handle in zip(TRICKLE_KERNELS, _load(gpu, [*TRICKLE_KERNELS.values()]) or (), strict=False):
             gpu.trickle_kernels[unit] = handle
 
 
@@ -45,4 +53,4 @@ def load_optional_kernels(gpu: Gpu, first: int) -> None:
     """Load the one at `first`, along with the other forms of the same tile."""
     wanted = slice(first, first + TILE_FORMS)
     kernels = OPTIONAL_KERNELS[wanted]
-    gpu.optional_kernels[wanted] = _load(kernels) or [UNLOADABLE] * len(kernels)
+    gpu.optional_kernels[wanted] = _load(gpu, kernels) or [UNLOADABLE] * len(kernels)

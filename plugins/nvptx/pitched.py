@@ -14,6 +14,7 @@ from offload.transfer.layouts import DST, SRC, row_bytes, stride
 from offload.transfer.walk import Walk, advance, start_walk
 
 from . import driver
+from .contexts import finish, is_legacy_stream_forbidden
 from .driver import (
     CU_MEMORYTYPE_DEVICE,
     CU_MEMORYTYPE_HOST,
@@ -22,7 +23,6 @@ from .driver import (
     CUDA_MEMCPY3D,
     ok,
 )
-from .gpus import finish
 from .pointers import DEVICE, PAGEABLE, farther_kind
 
 _REFUSALS = (
@@ -123,7 +123,7 @@ def start_by_driver(block: Block, stream: int, may_wait: bool) -> int:
         if not may_wait:
             return DECLINED
         log_fallback("the driver refused cuMemcpy2D: trying cuMemcpy2DUnaligned")
-        result = _try_rung(block, stream, 2, True)
+        result = result if is_legacy_stream_forbidden() else _try_rung(block, stream, 2, True)
         if result not in _REFUSALS:
             # This call takes no stream and runs on the default one, which our caller would not wait for.
             return DONE if finish(CU_STREAM_LEGACY, ok(result, "cuMemcpy2DUnaligned")) else FAILED

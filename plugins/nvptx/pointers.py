@@ -22,21 +22,25 @@ from offload.native import (
     size_of,
     static,
 )
-from offload.transfer.blocks import HOST, ORDINARY, Block, Region
+from offload.transfer.blocks import HOST, ORDINARY, Block, Region, Span
 
 from . import driver
+from .contexts import enter, leave
 from .driver import CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST, ok
-from .gpus import GPUS, enter, leave
+from .freeing import check_device, free, wait_for_all_work
+from .gpus import GPUS
 
-# The values of `Region.kind`. Kernels can reach PINNED, RING_SLOT and DEVICE; all below DEVICE is the host's.
+# The values of `Region.kind`. Kernels can reach PINNED_IN_PIECES to DEVICE; all below DEVICE is the host's.
 PAGEABLE = ORDINARY
 CPU_ONLY = 1  # partly pinned, or not mapped here for this use: the driver or a kernel would trip over it
-PINNED = 2
-RING_SLOT = 3  # pinned, and ours
-DEVICE = 4  # or managed
-DEVICE_UNMAPPED = 5  # another context's, which only the driver's own copies reach
+PINNED_IN_PIECES = 2  # by several registrations, and the driver's own copies cannot cross their borders
+PINNED = 3
+RING_SLOT = 4  # pinned, and ours
+DEVICE = 5  # or managed
+DEVICE_UNMAPPED = 6  # another context's, which only the driver's own copies reach
 
 _SMALLEST_MAPPING = 64 << 10
+_PROBED_ONCE = 64 << 10  # for a shorter span of host memory, the first byte speaks for the last
 
 
 class Attributes(Struct):
@@ -102,6 +106,24 @@ def _find_owner(address: int) -> int:
     return attributes.ordinal if attributes.memory_type == CU_MEMORYTYPE_DEVICE else HOST
 
 
+@compiled
+def find_user(span: Span) -> int:
+    """See `MemoryManager.host_memory_probe`. It is on the path of small host copies, so it asks little."""
+    memory_type, place, device = local(Word), local(Word), local(HalfWord)
+    memory_type.value, place.value = 0, address_of(memory_type)
+    for address in (span.first, span.last):
+        # This fails if nobody has started CUDA, and then nothing is pinned.
+        driver.cuPointerGetAttributes(1, address_of(_ASKED), address_of(place), address)
+        if memory_type.value:
+            if driver.cuCtxGetDevice(device) == driver.CUDA_SUCCESS:
+                return device.value
+            attributes = local(Attributes)
+            return attributes.ordinal if read_attributes(attributes, address) else ELSEWHERE
+        if span.last - span.first < _PROBED_ONCE:
+            break
+    return ELSEWHERE
+
+
 @helper
 def _is_read_only(address: int) -> bool:
     """A driver that is too old to answer has no such memory."""
@@ -125,6 +147,23 @@ def _is_usable_throughout(region: Region) -> bool:
         if region.is_written and _is_read_only(address):
             return fail(EINVAL, "%s is read-only at %#lx", name, address)
         address = start.value + size.value
+    return True
+
+
+@helper
+def _is_pinned_throughout(region: Region) -> bool:
+    piece, address = local(Attributes), region.span.first
+    while address <= region.span.last:
+        if not read_attributes(piece, address) or piece.memory_type != CU_MEMORYTYPE_HOST:
+            return False
+        end = piece.range_start + piece.range_size
+        if (
+            piece.device_pointer != address
+            or end <= address
+            or (region.is_written and _is_read_only(address))
+        ):
+            return False
+        address = end
     return True
 
 
@@ -161,6 +200,8 @@ def _classify(region: Region) -> bool:
         return fail(EINVAL, template, name, span.first, region.device)
     elif last.memory_type == CU_MEMORYTYPE_DEVICE:
         return fail(EINVAL, "%s at %#lx runs from host memory into a GPU's", name, span.first)
+    elif is_mapped and _is_pinned_throughout(region):
+        region.kind = PINNED_IN_PIECES
     else:
         region.kind = CPU_ONLY if first.memory_type or last.memory_type else PAGEABLE
     return True
@@ -169,22 +210,24 @@ def _classify(region: Region) -> bool:
 @compiled
 def _validate(regions: Region, count: int, ordinal: int) -> int:
     # Any GPU's context will do to ask whether an address is the host's.
-    if not enter(GPUS.by_ordinal[GPUS.last_opened if ordinal == HOST else ordinal].context):
+    entered = enter(GPUS.by_ordinal[GPUS.last_opened if ordinal == HOST else ordinal].context)
+    if not entered:
         return FAILED
     passed = 0
     while passed < count and _classify(regions[passed]):
         passed += 1
-    return DONE if leave(passed == count) else FAILED
+    return DONE if leave(entered, passed == count) else FAILED
 
 
 @compiled
 def _allocation_end(address: int, ordinal: int) -> int:
     """In a reserved range this is the end of one mapped piece, since the next may be missing or read-only."""
     start, size = local(Word), local(Word)
-    if not enter(GPUS.by_ordinal[ordinal].context):
+    entered = enter(GPUS.by_ordinal[ordinal].context)
+    if not entered:
         return 0
     is_known = driver.cuMemGetAddressRange(start, size, address) == driver.CUDA_SUCCESS
-    return start.value + size.value if leave(True) and is_known and start.value <= address else 0
+    return start.value + size.value if leave(entered, True) and is_known and start.value <= address else 0
 
 
 def memory_operations() -> MemoryOperations:
@@ -192,4 +235,7 @@ def memory_operations() -> MemoryOperations:
         validate=address_of(_validate),
         allocation_end=address_of(_allocation_end),
         find_owner=address_of(_find_owner),
+        check_device=address_of(check_device),
+        wait_for_all_work=address_of(wait_for_all_work),
+        free=address_of(free),
     )

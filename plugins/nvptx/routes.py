@@ -15,11 +15,11 @@ from offload.transfer.blocks import (
 )
 from offload.transfer.layouts import DST, SRC, byte_count, packed_size, row_bytes, stride
 
-from .gpus import Gpu, gpu_for
+from .gpus import Gpu, gpu_for, has_custom_context
 from .kernels.rows import LONGEST_PATTERN, SKEWED
 from .launch import can_launch, has_many_pages, missing_kernel
 from .pitched import pitched_rank
-from .pointers import CPU_ONLY, DEVICE, PAGEABLE, PINNED, farther_kind
+from .pointers import CPU_ONLY, DEVICE, PAGEABLE, PINNED_IN_PIECES, farther_kind
 from .shapes import first_tile_kernel, unit_for
 from .tuning import TUNING
 
@@ -130,7 +130,7 @@ def _has_few_rows(block: Block) -> bool:
 def _choose_by_speed(reason: Reason, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
     """For memory that every route can serve, but for the kernel if it is pageable."""
     kind, nbytes, rank = farther_kind(block), byte_count(block.layout), block.layout.rank
-    is_one_call = is_alone and pitched_rank(block) == rank
+    is_one_call = is_alone and kind != PINNED_IN_PIECES and pitched_rank(block) == rank
     if is_one_call and rank == 1 and (kind != PAGEABLE or nbytes <= TUNING.small_flat_bytes):
         return _because(DRIVER, reason, "a flat copy")
     if kind >= DEVICE or not _has_host_side(block):
@@ -170,15 +170,15 @@ def _choose_for_block(reason: Reason, gpu: Gpu, block: Block, is_alone: bool, po
         return _because(FILL, reason, "a short pattern travels with the kernel")
     if is_alone and policy.may_wait and fills_device_with_narrow_rows(block):
         return _because(DECLINE, reason, "the fill kernel cannot take it")
-    if kind == CPU_ONLY:
+    if kind == CPU_ONLY or (kind == PINNED_IN_PIECES and not can_launch(gpu, block)):
         route = STAGED if can_launch(gpu, block) or (is_flat and is_alone) else DECLINE
         return _because(route, reason, "the host memory is only partly pinned, or for reading")
     if not can_launch(gpu, block):
         return _because(DRIVER, reason, "kernels are not loaded, or cannot reach the memory")
     if (
-        preferred == DRIVER
+        (preferred == DRIVER and kind != PINNED_IN_PIECES)
         or (preferred == STAGED and _has_host_side(block))
-        or (preferred == KERNEL and kind >= PINNED)
+        or (preferred == KERNEL and kind >= PINNED_IN_PIECES)
     ):
         return _because(preferred, reason, "OFFLOAD_NVPTX_ROUTE asks for it")
     return _choose_by_speed(reason, block, is_alone, policy)
@@ -196,11 +196,11 @@ def _needs_threads(block: Block) -> bool:
 @helper
 def _without_waiting(route: int, gpu: Gpu, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
     """What to do in place of the best route when the host must not wait. Staging always waits."""
-    if gpu.context != gpu.primary_context:  # a custom context's work cannot go on the primary one's streams
+    if has_custom_context(gpu):  # a custom context's work cannot go on the primary one's streams
         return DECLINE
     if route == FILL:
         return FILL
-    if farther_kind(block) < PINNED:
+    if farther_kind(block) < PINNED_IN_PIECES:
         return DECLINE
     if route == DRIVER and is_alone:
         return DRIVER

@@ -13,22 +13,34 @@ When the host array is itself pinned and in order, the GPU does the host leg too
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from offload.hostcopy.mover import move
 from offload.hostcopy.tuning import HOST_TUNING
-from offload.native import Pointer, Struct, compiled, copy_struct, helper, libc, local, static
+from offload.native import Pointer, Struct, atomic_load, compiled, copy_struct, helper, libc, local, static
 from offload.transfer.blocks import HOST, Block, Region, Side
 from offload.transfer.builder import BlockBuilder, begin, begin_from, normalise, place_in
 from offload.transfer.chunks import Split, plan_split, take_chunk, via_buffer
 from offload.transfer.layouts import DST, SRC, ceil_div, packed_size
 
 from . import driver
+from .contexts import finish
 from .driver import ok
-from .gpus import Gpu, finish
+from .gpus import Gpu
 from .launch import enqueue
 from .pointers import DEVICE, RING_SLOT
-from .ring import MAX_CHUNKS, RING_SLOTS, SLOT_BYTES, Ring, Slot, has_scratch, is_ready
+from .ring import (
+    MAX_CHUNKS,
+    RING_SLOTS,
+    SLOT_BYTES,
+    SMALL_SLOT_BYTES,
+    Ring,
+    Slot,
+    await_turn,
+    has_scratch,
+    is_ready,
+)
 from .routes import wasteful_bytes
 from .tuning import TUNING
 
 _CHUNK_ALIGNMENT = 128
+_SLOTS_IN_A_TURN = 16  # after so many, a long copy lets another have the ring
 
 
 class _SlotMemory(Struct):
@@ -119,20 +131,20 @@ def _hop(gpu: Gpu, slot: Slot, feed: _Feed) -> bool:
 
 
 @helper
-def _wants_hop(slot: Slot, gpu_legs: Block) -> bool:
+def _wants_hop(ring: Ring, slot: Slot, gpu_legs: Block) -> bool:
     wasteful = 0
     for number in range(slot.chunks):
         wasteful += wasteful_bytes(gpu_legs[number])
-    return wasteful >= TUNING.wasteful_bytes and has_scratch(slot)
+    return wasteful >= TUNING.wasteful_bytes and has_scratch(ring, slot)
 
 
 @compiled
 def _start_slot(gpu: Gpu, ring: Ring, slot: Slot, feed: _Feed, turn: int) -> bool:
     """Deal chunks into a free slot, pack them if that is the threads' part, and queue the GPU's part."""
-    slot.by_gpu_alone = feed.by_gpu_alone and has_scratch(slot)
+    slot.by_gpu_alone = feed.by_gpu_alone and has_scratch(ring, slot)
     _deal(slot, feed)
     packs, unpacks, count, policy = slot.legs.packs[0], slot.legs.unpacks[0], slot.chunks, feed.policy
-    hops = not slot.by_gpu_alone and _wants_hop(slot, unpacks if feed.is_upload else packs)
+    hops = not slot.by_gpu_alone and _wants_hop(ring, slot, unpacks if feed.is_upload else packs)
     # A second stream fills the gaps between slots. Plain downloads do without, so that they arrive in order.
     slot.stream = stream = ring.streams[turn % 2 if hops or feed.is_upload or slot.by_gpu_alone else 0]
 
@@ -163,20 +175,32 @@ def _finish_slot(slot: Slot, feed: _Feed) -> bool:
 
 @helper
 def _run_ring(gpu: Gpu, ring: Ring, feed: _Feed) -> int:
+    """Copy until the feed is empty or the turn is over, and leave no slot in flight."""
     started = finished = 0
-    while finished < started or feed.number < feed.count:
-        if feed.number < feed.count and started - finished < RING_SLOTS:
+    while True:
+        is_turn_over = started >= _SLOTS_IN_A_TURN and atomic_load(ring.waiting) != 0
+        if feed.number < feed.count and started - finished < RING_SLOTS and not is_turn_over:
             slot = ring.slots[started % RING_SLOTS]
             if not is_ready(ring, slot):
                 return DECLINED
             if not _start_slot(gpu, ring, slot, feed, started):
                 return FAILED
             started += 1
-        else:
-            if not _finish_slot(ring.slots[finished % RING_SLOTS], feed):
-                return FAILED
+        elif finished == started:
+            return DONE
+        elif _finish_slot(ring.slots[finished % RING_SLOTS], feed):
             finished += 1
-    return DONE
+        else:
+            return FAILED
+
+
+@helper
+def _ring_for(gpu: Gpu, feed: _Feed) -> Ring:
+    """Each direction has a ring for brief copies and one for long ones, so that a brief one never waits long."""
+    is_brief = feed.slot_bytes <= SMALL_SLOT_BYTES
+    ring = gpu.rings[2 * feed.is_upload + is_brief]
+    ring.slot_bytes = SMALL_SLOT_BYTES if is_brief else SLOT_BYTES
+    return ring
 
 
 @compiled
@@ -192,11 +216,13 @@ def copy_staged(gpu: Gpu, blocks: Block, count: int, by_gpu_alone: bool, policy:
     feed.blocks, feed.count, feed.number = blocks, count, -1
     _open_next(feed)
 
-    ring = gpu.upload if feed.is_upload else gpu.download
-    libc.pthread_mutex_lock(ring.mutex)
-    outcome = _run_ring(gpu, ring, feed)
-    if outcome != DONE:  # slots may still be in flight, and the next copy would overwrite them
-        for number in range(2):
-            finish(ring.streams[number], False)
-    libc.pthread_mutex_unlock(ring.mutex)
+    ring, outcome = _ring_for(gpu, feed), DONE
+    while outcome == DONE and feed.number < feed.count:
+        await_turn(ring)
+        outcome = _run_ring(gpu, ring, feed)
+        if outcome != DONE:  # slots may still be in flight, and the next copy would overwrite them
+            for number in range(2):
+                if ring.streams[number]:
+                    finish(ring.streams[number], False)
+        libc.pthread_mutex_unlock(ring.mutex)
     return outcome

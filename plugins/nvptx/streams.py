@@ -4,21 +4,35 @@ from errno import EINVAL
 
 from offload.core.errors import fail
 from offload.device.contract import DECLINED, DONE, FAILED, StreamOperations
-from offload.native import HalfWord, Word, address_of, compiled, helper, libc, local, words
+from offload.native import HalfWord, Text, Word, address_of, compiled, helper, libc, local, words
 
 from . import driver
-from .driver import CU_EVENT_DISABLE_TIMING, CUDA_ERROR_NOT_READY, ok
-from .gpus import CACHED_EVENTS, GPUS, Gpu, enter, leave, outcome_on_leaving, wait_for
+from .contexts import enter, is_alive, leave, outcome_on_leaving, resolve_stream
+from .driver import CU_EVENT_DISABLE_TIMING, CU_STREAM_LEGACY, CUDA_ERROR_NOT_READY, ok
+from .gpus import CACHED_EVENTS, GPUS, Gpu
+
+
+@helper
+def _enter_primary(ordinal: int) -> int:
+    return enter(GPUS.by_ordinal[ordinal].primary_context)
+
+
+@helper
+def _outcome_of(result: int, function: Text) -> int:
+    if result == CUDA_ERROR_NOT_READY:
+        return DECLINED
+    return DONE if ok(result, function) else FAILED
 
 
 @compiled
 def _check_stream(ordinal: int, stream: int) -> int:
     """Refuse a stream that is being captured. Waiting for it, or for an event on it, would spoil that."""
-    status = local(HalfWord)
-    status.value = driver.CU_STREAM_CAPTURE_STATUS_NONE
-    if not enter(GPUS.by_ordinal[ordinal].primary_context):
-        return FAILED
-    if not leave(ok(driver.cuStreamIsCapturing(stream, status), "cuStreamIsCapturing")):
+    if stream == CU_STREAM_LEGACY:
+        return DONE
+    entered, status = _enter_primary(ordinal), local(HalfWord)
+    if not (
+        entered and leave(entered, ok(driver.cuStreamIsCapturing(stream, status), "cuStreamIsCapturing"))
+    ):
         return FAILED
     if status.value == driver.CU_STREAM_CAPTURE_STATUS_NONE:
         return DONE
@@ -26,9 +40,20 @@ def _check_stream(ordinal: int, stream: int) -> int:
     return FAILED
 
 
+@helper
+def _query(ordinal: int, handle: int, may_wait: bool) -> int:
+    stream = local(Word)
+    if not resolve_stream(stream, GPUS.by_ordinal[ordinal].primary_context, handle):
+        return FAILED
+    if may_wait:
+        return _outcome_of(driver.cuStreamSynchronize(stream.value), "cuStreamSynchronize")
+    return _outcome_of(driver.cuStreamQuery(stream.value), "cuStreamQuery")
+
+
 @compiled
-def _synchronise_stream(ordinal: int, stream: int) -> int:
-    return DONE if wait_for(GPUS.by_ordinal[ordinal], stream) else FAILED
+def _query_stream(ordinal: int, stream: int, may_wait: bool) -> int:
+    entered = _enter_primary(ordinal)
+    return outcome_on_leaving(entered, _query(ordinal, stream, may_wait)) if entered else FAILED
 
 
 @helper
@@ -52,16 +77,17 @@ def _release_event(event: int, ordinal: int) -> int:
         words(cache.handles)[cache.count] = event
         cache.count += 1
     libc.pthread_mutex_unlock(cache.mutex)
-    if not is_kept:
+    if not is_kept and is_alive(GPUS.by_ordinal[ordinal].primary_context):
         driver.cuEventDestroy(event)
     return DONE
 
 
 @helper
-def _record(event: Word, ordinal: int, stream: int) -> int:
-    if not _take_event(event, GPUS.by_ordinal[ordinal]):
+def _record(event: Word, ordinal: int, handle: int) -> int:
+    gpu, stream = GPUS.by_ordinal[ordinal], local(Word)
+    if not (resolve_stream(stream, gpu.primary_context, handle) and _take_event(event, gpu)):
         return FAILED
-    if ok(driver.cuEventRecord(event.value, stream), "cuEventRecord"):
+    if ok(driver.cuEventRecord(event.value, stream.value), "cuEventRecord"):
         return DONE
     _release_event(event.value, ordinal)
     return FAILED
@@ -69,34 +95,36 @@ def _record(event: Word, ordinal: int, stream: int) -> int:
 
 @compiled
 def _record_event(event: Word, ordinal: int, stream: int) -> int:
-    if not enter(GPUS.by_ordinal[ordinal].primary_context):
-        return FAILED
-    return outcome_on_leaving(_record(event, ordinal, stream))
+    entered = _enter_primary(ordinal)
+    return outcome_on_leaving(entered, _record(event, ordinal, stream)) if entered else FAILED
 
 
 @compiled
 def _wait_for_event(event: int, ordinal: int, stream: int) -> int:
-    if not enter(GPUS.by_ordinal[ordinal].primary_context):
+    entered = _enter_primary(ordinal)
+    if not entered:
         return FAILED
-    return DONE if leave(ok(driver.cuStreamWaitEvent(stream, event, 0), "cuStreamWaitEvent")) else FAILED
+    return outcome_on_leaving(
+        entered, _outcome_of(driver.cuStreamWaitEvent(stream, event, 0), "cuStreamWaitEvent")
+    )
 
 
 @compiled
 def _query_event(event: int, ordinal: int, may_wait: bool) -> int:
-    if not enter(GPUS.by_ordinal[ordinal].primary_context):
+    entered = _enter_primary(ordinal)
+    if not entered:
         return FAILED
     if may_wait:
-        return DONE if leave(ok(driver.cuEventSynchronize(event), "cuEventSynchronize")) else FAILED
-    result = driver.cuEventQuery(event)
-    if result == CUDA_ERROR_NOT_READY:
-        return outcome_on_leaving(DECLINED)
-    return DONE if leave(ok(result, "cuEventQuery")) else FAILED
+        return outcome_on_leaving(
+            entered, _outcome_of(driver.cuEventSynchronize(event), "cuEventSynchronize")
+        )
+    return outcome_on_leaving(entered, _outcome_of(driver.cuEventQuery(event), "cuEventQuery"))
 
 
 def stream_operations() -> StreamOperations:
     return StreamOperations(
         check_stream=address_of(_check_stream),
-        synchronise_stream=address_of(_synchronise_stream),
+        query_stream=address_of(_query_stream),
         record_event=address_of(_record_event),
         wait_for_event=address_of(_wait_for_event),
         query_event=address_of(_query_event),

@@ -1,16 +1,19 @@
 """The fake's streams and contexts."""
 
 import collections
+import itertools
 
 NOT_YET = object()
+_LIVES = itertools.count(1)
 
 
 class Stream:
     """Its work is a queue of functions. One that returns NOT_YET is tried again later."""
 
-    def __init__(self, context):
+    def __init__(self, context, is_blocking=False):
         self.context, self.work, self.finished = context, collections.deque(), 0
-        self.is_capturing = False
+        self.is_blocking = is_blocking  # it is ordered with the legacy stream
+        self.is_capturing = self.is_spoilt = False
 
     def advance(self, count):
         while self.finished < count:
@@ -22,11 +25,21 @@ class Stream:
                 return False
         return True
 
+    def follow(self, other, mark):
+        self.work.append(lambda: other.advance(mark) or NOT_YET)
+
     def mark(self):
         return self.finished + len(self.work)
 
 
 class Context:
     def __init__(self, gpu):
-        self.gpu, self.is_ruined = gpu, False
+        self.gpu, self.is_ruined, self.life = gpu, False, next(_LIVES)
+        self.per_thread_streams = {}
         self.streams = [Stream(self)]  # the first is the legacy default stream
+
+    def reset(self):
+        self.life = next(_LIVES)
+
+    def captures(self):
+        return [stream for stream in self.streams if stream.is_capturing]

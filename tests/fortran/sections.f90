@@ -11,6 +11,10 @@ module sections
       import
       real(c_double), pointer :: a(:, :)
     end subroutine
+    subroutine allocatable_array(a) bind(c)
+      import
+      real(c_double), allocatable :: a(:)
+    end subroutine
   end interface
 
 contains
@@ -49,5 +53,20 @@ contains
     call callback(flags)
     call callback(words)
     call callback(pairs)
+  end subroutine
+
+  subroutine pass_empty(callback) bind(c)
+    procedure(allocatable_array) :: callback
+    real(c_double), allocatable :: d(:)
+    allocate (d(2:0))
+    call callback(d)
+  end subroutine
+
+  subroutine pass_long_doubles(callback) bind(c)
+    procedure(any_array) :: callback
+    real(c_long_double) :: reals(-1:1, 4:5)
+    complex(c_long_double_complex) :: complexes(-1:1, 4:5)
+    call callback(reals)
+    call callback(complexes)
   end subroutine
 end module

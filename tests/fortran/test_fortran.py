@@ -299,3 +299,37 @@ def test_gfortrans_types(fortran):
         ("S3", [b"abc", b"def"]),
         ("V8", [struct.pack("if", 1, 2)]),
     ]
+
+
+def test_gfortrans_empty_allocatable(fortran):
+    seen = []
+    fortran.pass_empty(callback(lambda each: seen.append((each.is_allocated, each.shape))))
+    assert seen == [(True, (0,))]
+
+
+def test_a_device_descriptor_is_what_gfortran_writes(fortran):
+    def after_the_address(address):
+        return ctypes.string_at(address + 8, 16 + 2 * 24)
+
+    theirs = []
+    fortran.pass_long_doubles(
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda at: theirs.append(after_the_address(at)))
+    )
+    for dtype, expected in zip((np.longdouble, np.clongdouble), theirs, strict=True):
+        ours = Descriptor(offload.empty((3, 2), dtype, device=DEVICES["host-device"], order="F"), (-1, 4))
+        assert after_the_address(device_descriptor(ours)) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "expected"),
+    [
+        ("S4", b"ab", b"ab  "),
+        ("S2", np.bytes_(b""), b"  "),
+        ("U3", "é", "é  "),
+        ("S3,i4", (b"a", 1), (b"a  ", 1)),
+    ],
+)
+def test_a_short_string_is_padded_with_blanks(dtype, value, expected):
+    words = Descriptor(offload.empty(2, dtype, device=GPU))
+    assign(words, value)
+    assert values(words) == [expected] * 2

@@ -97,7 +97,6 @@ def test_tensors_that_are_not_plain_memory(tensor, torch):
     for remedy, bad in {
         "resolve_conj": complex_tensor.conj(),
         "resolve_neg": complex_tensor.conj().imag,
-        "detach": tensor.clone().requires_grad_(),
         "to_dense": tensor.to_sparse(),
         "only CPU and CUDA": tensor.to("meta"),
     }.items():

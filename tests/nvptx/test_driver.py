@@ -52,6 +52,7 @@ def test_every_entry_point_is_in_cuda_bindings():
 
 
 _C_INTS = ("int", "unsigned int", "CUdevice", "CUresult", "CUpointer_attribute", "CUstreamCaptureStatus")
+_C_INTS += ("CUstreamCaptureMode",)
 # The bindings declare only the newest version. Ours is the one that every driver has.
 _OLDER_VERSIONS = {"cuCtxCreate": "CUcontext* pctx, unsigned int flags, CUdevice dev"}
 

@@ -7,17 +7,15 @@ import functools
 import gc
 import itertools
 import threading
-import traceback
 import warnings
 
 import numpy as np
 import pytest
 from blocks import check_random_copies, mirrored_array
-from gates import new_stream
+from gates import new_stream, paused_reclaimer
 from machine import FAKE, GPU, GPU_STATE, PLACES, call_through, intercepted, overridden, raw_cuda
 
 import offload
-from offload.device import cache
 from offload.device.device_table import entry_of
 from offload.fortran import Descriptor, assign
 from offload.native import Word
@@ -33,13 +31,12 @@ _TAKE_EFFECT = (
     "cuCtxPopCurrent_v2",
     "cuStreamSynchronize",
     "cuEventSynchronize",
-    "cuCtxSynchronize",
+    "cuModuleUnload",
 )
 
 
-def _is_destroying():
-    """Without its context, there is no way to destroy anything."""
-    return any(frame.f_code.co_name in ("_free", "destroy_stream") for frame, _ in traceback.walk_stack(None))
+def _is_restoring(arguments):
+    return ctypes.c_int32.from_address(arguments[0]).value != driver.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class Driver(contextlib.ExitStack):
@@ -51,21 +48,23 @@ class Driver(contextlib.ExitStack):
         self.arm(-1)
         for symbol, slot in driver.TABLE.addresses.items():
             if symbol != "cuGetErrorName":
-                self.enter_context(intercepted(symbol, functools.partial(self._answer, symbol, slot.value)))
+                self.enter_context(
+                    intercepted(symbol, functools.partial(self._answer, symbol, slot.value), True)
+                )
 
     def arm(self, number):
         self._calls, self._doomed, self.failed = itertools.count(), number, None
 
     def _answer(self, symbol, original, *arguments):
-        if symbol == "cuCtxPushCurrent_v2" and _is_destroying():
-            return None
         is_doomed = next(self._calls) == self._doomed
         with self._lock:
             self.balance += (symbol in _MAKERS and not is_doomed) - (symbol in _DESTROYERS)
         if not is_doomed:
             return None
         self.failed = symbol.removesuffix("_v2")
-        if symbol in _TAKE_EFFECT:
+        if symbol in _TAKE_EFFECT or (
+            symbol == "cuThreadExchangeStreamCaptureMode" and _is_restoring(arguments)
+        ):
             call_through(original, *arguments)
         return CUDA_ERROR_UNKNOWN
 
@@ -208,12 +207,13 @@ def test_each_call_fails_in_turn(job, dst_place, src_place, route, tiny_threshol
         arrays.memory.check()
         arrays.reset()
         gc.collect()
-        cache.trim(0)
+        offload.trim()
         with Driver() as calls:
-            while symbol := attempt(job, arrays, calls, failed.total()):
-                failed[symbol] += 1
+            with paused_reclaimer():
+                while symbol := attempt(job, arrays, calls, failed.total()):
+                    failed[symbol] += 1
             gc.collect()
-            cache.trim(0)
+            offload.trim()
     assert failed["cuCtxPushCurrent"] > 0
     assert calls.balance <= 0
 
@@ -222,14 +222,15 @@ def test_each_call_fails_in_turn(job, dst_place, src_place, route, tiny_threshol
 def gpu_as_new():
     """The plugin forgets its kernels and its staging memory for a while, and the dispatcher the device."""
     gpu, entry = GPU_STATE.by_ordinal[0], entry_of(GPU)
-    saved = bytes(gpu)
-    ctypes.memset(ctypes.addressof(gpu), 0, len(saved))
-    entry.is_open[0] = False
-    try:
-        yield
-    finally:
-        ctypes.memmove(ctypes.addressof(gpu), saved, len(saved))
-        entry.is_open[0] = True
+    with paused_reclaimer():
+        saved = bytes(gpu)
+        ctypes.memset(ctypes.addressof(gpu), 0, len(saved))
+        entry.is_open[0] = False
+        try:
+            yield
+        finally:
+            ctypes.memmove(ctypes.addressof(gpu), saved, len(saved))
+            entry.is_open[0] = True
 
 
 @pytest.fixture

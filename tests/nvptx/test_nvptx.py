@@ -3,11 +3,14 @@
 import contextlib
 import itertools
 import logging
+import mmap
+import threading
 
 import numpy as np
 import pytest
 from blocks import check_random_copies, mirrored_array
-from machine import GPU, GPU_STATE, PLACES, cuda, intercepted, overridden, raw_cuda
+from gates import eventually, new_stream, stalled
+from machine import GPU, GPU_STATE, PLACES, cuda, intercepted, overridden, raw_cuda, registered
 
 import offload
 from offload.native import Word
@@ -175,7 +178,7 @@ def test_the_custom_context(run_python):
         with offload.Queue() as queue:
             machine.cuda("cuMemsetD8Async", theirs.value, 5, 1 << 20, 0)
             queue.copy(result, columns)
-        print(gpu.context != gpu.primary_context, result.sum())
+        print(gpu.context.handle != gpu.primary_context.handle, result.sum())
     """
     assert run_python(script, OFFLOAD_CUDA_CONTEXT="custom") == f"True {5 * 4096}"
 
@@ -209,41 +212,43 @@ def test_kernels_are_loaded():
     assert GPU_STATE.by_ordinal[0].rows_kernel
 
 
-def test_a_dropped_arrays_memory_is_reused_but_counts_as_freed():
-    address = offload.to_device(np.zeros(1234), device=GPU).ptr
-    assert offload.omp_target_memset(address, 1, 8, GPU) == 0
-    assert "not in a live allocation" in offload.last_error()
-    array = offload.empty(1234, "f8", device=GPU)
-    assert offload.omp_target_memset(address, 1, 8, GPU) == array.ptr
+@pytest.mark.parametrize("is_upload", [True, False])
+def test_a_pool_that_was_registered_in_two_halves_is_copied_without_a_wait(is_upload, route):
+    pool = np.frombuffer(mmap.mmap(-1, 8 << 12), "u1").reshape(8, 4096)
+    pool[:] = np.arange(8)[:, None]
+    there, stream, index = offload.to_device(pool[::-1] + 10, device=GPU), new_stream(), [6, 1, 4, 3]
+    (dst, src), expected = (
+        (there, pool) if is_upload else (pool, there),
+        offload.to_host(pool if is_upload else there),
+    )
+    with registered(pool[:4], pool[4:]):
+        with offload.Queue(stream=stream) as queue, stalled(stream):
+            queue.copy_indexed(dst, src, dst_index=index, src_index=index)
+            assert not queue.copy(dst[3:5], src[3:5]).done()
+        assert np.array_equal(offload.to_host(dst)[index], expected[index])
+        offload.copy(dst, src)
+    assert np.array_equal(offload.to_host(dst), expected)
 
 
-def test_a_large_array_is_freed_only_after_the_work_on_it():
-    order, array = [], offload.empty(40 << 20, "u1", device=GPU)
+@pytest.mark.parametrize("nbytes", [256 << 10, 12 << 20])
+def test_a_long_staged_copy_lets_another_pass(nbytes):
+    """The long one goes at a crawl until the other is complete, or else nearly to its end."""
+    slots, has_passed = 40, threading.Event()
+    long, other = (offload.empty(size, "u1", device=GPU) for size in (slots * (4 << 20), nbytes))
+    caller, sources = threading.get_ident(), [np.full(each.shape, 3, "u1") for each in (long, other)]
+
+    def crawl(*_):
+        if threading.get_ident() != caller:
+            has_passed.wait(0.03)
+
     with (
-        intercepted("cuCtxSynchronize", lambda *_: order.append("wait")),
-        intercepted("cuMemFree_v2", lambda *_: order.append("free")),
+        overridden(TUNING, preferred_route=routes.AUTO),
+        offload.Queue(GPU, sync_operands=False) as queue,
+        intercepted("cuEventRecord", crawl) as records,
     ):
-        del array
-    assert order == ["wait", "free"]
-
-
-def test_reused_memory_is_no_longer_written_by_the_last_owners_work():
-    stream, array = Word(), offload.to_device(np.zeros(1 << 22, "u1"), device=GPU)
-    cuda("cuStreamCreate", stream, 1)
-    cuda("cuMemsetD8Async", array.ptr, 9, array.nbytes, stream.value)
-    del array
-    array = offload.to_device(np.ones(1 << 22, "u1"), device=GPU)
-    cuda("cuStreamSynchronize", stream.value)
-    assert (offload.to_host(array) == 1).all()
-
-
-def test_dropped_memory_is_bounded_and_yields_to_new_allocations():
-    offload.to_device(np.zeros(1), device=GPU)
-    with intercepted("cuMemFree_v2") as freed:
-        for extra in range(20):
-            offload.empty((20 << 20) + extra, "u1", device=GPU)
-        assert len(freed) >= 17
-        freed.clear()
-        with intercepted("cuMemAlloc_v2", lambda *_: None if freed else driver.CUDA_ERROR_OUT_OF_MEMORY):
-            assert offload.empty(4321, "u1", device=GPU).nbytes == 4321
-        assert len(freed) >= 3
+        queue.copy(long, sources[0])
+        assert eventually(lambda: records)
+        offload.copy(other, sources[1])
+        assert len(records) < slots - 8
+        has_passed.set()
+    assert (offload.to_host(long[:: 1 << 16]) == 3).all() and (offload.to_host(other[::999]) == 3).all()

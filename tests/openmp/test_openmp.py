@@ -230,3 +230,25 @@ print(reverse_rows(dst, src), (dst == src[::-1]).all(), len(reverse_rows.stats.c
 """)
     outputs = [run_python(None, tmp_path / "user.py", OFFLOAD_HOST_DEVICES="1") for _ in range(2)]
     assert outputs == ["0 True 0", "0 True 1"]
+
+
+def test_last_error_tells_of_a_failure_on_a_thread_of_a_prange_loop(run_python):
+    script = """
+        import numba, numpy as np, offload
+
+        @numba.njit(parallel=True)
+        def fail_in_last_turn(array, allocates):
+            for turn in numba.prange(8):
+                if turn == 7 and allocates:
+                    offload.omp_target_alloc(-5, -1)
+                elif turn == 7:
+                    offload.omp_target_memset(array, 0, 99, -1)
+
+        for allocates in (False, True):
+            offload.omp_target_alloc(1, 77)
+            fail_in_last_turn(np.zeros(1), allocates)
+            print(offload.last_error(), offload.last_error() is not None)
+    """
+    first, second = run_python(script, NUMBA_NUM_THREADS="2").splitlines()
+    assert first.startswith("omp_target_memset: the block ends at byte 99") and first.endswith("True")
+    assert second.startswith("omp_target_alloc: the size is -5")

@@ -1,6 +1,7 @@
 """OpenMP's asynchronous routines, depend objects and `taskwait`."""
 
 import concurrent.futures
+import dataclasses
 import errno
 import itertools
 import time
@@ -8,7 +9,7 @@ import time
 import numpy as np
 import pytest
 from blocks import Mirrored
-from gates import opaque_copies, stalled, stalled_plugin
+from gates import eventually, opaque_copies, stalled, stalled_plugin
 from machine import DEVICES, GPU, OPAQUE_DEVICES
 
 import offload
@@ -140,3 +141,27 @@ def test_taskwait_raises_the_first_failure_of_its_own_thread():
     omp_target_memset_async(results, 2, 2, -1, 1, [depobj("in", broken)])
     offload.taskwait()
     assert results.tolist() == [2, 2]
+
+
+@dataclasses.dataclass
+class Key:
+    """It has no hash."""
+
+    number: int
+
+
+@pytest.mark.parametrize(
+    "token", [lambda n: f"buffer {n}", lambda n: ("buffer", n), lambda n: b"%d" % n, np.float32, Key]
+)
+def test_equal_tokens_are_one_token_and_a_list_needs_no_count(token):
+    slow, result, free = offload.empty(1, "u1", device=OPAQUE), np.zeros(1, "u1"), np.zeros(1, "u1")
+    with stalled_plugin():
+        omp_target_memset_async(slow, 1, 1, OPAQUE, depobj_list=[depobj("out", token(1000))])
+        if token is not Key:
+            omp_target_memset_async(free, 1, 1, -1, depobj_list=[depobj("in", token(1001))])
+            assert eventually(free.any)
+        omp_target_memset_async(result, 1, 1, -1, depobj_list=iter([depobj("in", token(1000))]))
+        time.sleep(0.05)
+        assert not result.any()
+    offload.taskwait()
+    assert result.all()

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from blocks import mirrored_array, random_dtype, random_shape, random_views
 from exporters import Exporter
-from gates import failing_copy, new_stream, stalled, stalled_plugin
+from gates import eventually, failing_copy, new_stream, stalled, stalled_plugin
 from machine import FAKE, GPU, GPUS, PLACES, cuda, intercepted, overridden
 
 import offload
@@ -34,13 +34,6 @@ def filled(place, value, shape=(64, 96)):
 
 def holds(array, value):
     return (offload.to_host(array) == value).all()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 10
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.005)
-    return condition()
 
 
 @pytest.mark.parametrize("kind", QUEUES)

@@ -25,7 +25,8 @@ def torch(torch_on_gpu):
     torch.cuda._sleep(1)
     torch.zeros(SHAPE, dtype=torch.int32, device="cuda").fill_(1).add_(1).add(1)
     for dst, src in (("gpu", "host"), ("host", "gpu")):
-        offload.Queue(GPU).copy(filled(dst, 0)[BLOCK], filled(src, 0)[BLOCK]).wait()
+        result = filled(dst, 0)
+        offload.Queue(GPU).copy(result[BLOCK], filled(src, 0)[BLOCK]).wait()
     return torch
 
 

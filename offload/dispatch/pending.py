@@ -1,0 +1,185 @@
+"""The bytes that unfinished Tasks will read and write, so that a blocking call can wait for just those Tasks.
+
+A Task is listed from its submission until somebody learns that it is over. The mutex is never held while
+waiting, or while Python runs.
+"""
+
+import os
+from errno import ENOMEM
+from typing import Annotated
+
+from ..core.errors import fail
+from ..device.contract import DONE
+from ..device.events import query_event
+from ..native import (
+    Struct,
+    address_of,
+    at,
+    atomic_add,
+    atomic_load,
+    compiled,
+    helper,
+    libc,
+    local,
+    size_of,
+    static,
+)
+from ..native.waiting import Spin, back_off, begin_long_wait, end_long_wait, start_spin
+from ..transfer.batches import Batch, clear
+from ..transfer.blocks import Block, side_of
+from ..transfer.intervals import Interval, IntervalTree, find_meeting, insert, remove
+from ..transfer.overlap import may_overlap
+from .tasks import (
+    BROKEN,
+    ON_STREAM,
+    Task,
+    await_start,
+    has_its_memory,
+    is_inside_task,
+    note_failure,
+    release_events,
+)
+
+# Comparing two batches takes a step for each pair of blocks. Past so many, they count as sharing bytes.
+_MOST_PAIRS = 1 << 16
+
+
+class _Pending(Struct):
+    mutex: libc.Mutex
+    clock: int  # it ticks for each Task that is listed, and for each call that looks
+    trees: Annotated[list[IntervalTree], 2]  # of the Tasks' Regions, by `is_written`
+
+
+_PENDING = static(_Pending)
+os.register_at_fork(after_in_child=lambda: libc.memset(_PENDING, 0, size_of(_Pending)))
+
+
+@helper
+def is_anything_pending() -> bool:
+    return _PENDING.trees[0].root | _PENDING.trees[1].root != 0
+
+
+@compiled
+def add_pending(task: Task) -> bool:
+    batch = task.batch
+    if batch.region_count == 0:
+        return True
+    intervals = libc.malloc(batch.region_count * size_of(Interval))
+    if not intervals:
+        return fail(ENOMEM, "cannot allocate host memory to queue the operation")
+    libc.pthread_mutex_lock(_PENDING.mutex)
+    _PENDING.clock += 1
+    task.intervals, task.listed_at = intervals, _PENDING.clock
+    for number in range(batch.region_count):
+        region, interval = batch.regions[number], at(Interval, intervals)[number]
+        insert(
+            _PENDING.trees[region.is_written], interval, region.span.first, region.span.last, address_of(task)
+        )
+    libc.pthread_mutex_unlock(_PENDING.mutex)
+    return True
+
+
+@compiled
+def conclude(task: Task) -> int:
+    """Take a Task off the list, since its work is over, and return its state. Any thread may, at any time."""
+    libc.pthread_mutex_lock(_PENDING.mutex)
+    if task.intervals:
+        for number in range(task.batch.region_count):
+            tree = _PENDING.trees[task.batch.regions[number].is_written]
+            remove(tree, at(Interval, task.intervals)[number])
+        libc.free(task.intervals)
+        task.intervals = 0
+        clear(task.batch)
+        if atomic_load(task.state) == ON_STREAM and not has_its_memory(task, True):
+            note_failure(task)
+            task.state[0] = BROKEN
+    libc.pthread_mutex_unlock(_PENDING.mutex)
+    return atomic_load(task.state)
+
+
+@compiled
+def release_task(task: Task) -> None:
+    """Free all that a Task points to. It was never submitted, or it has been concluded."""
+    if atomic_load(task.followers):  # they are about to notice that it is over
+        thread, spin = begin_long_wait(), local(Spin)
+        start_spin(spin)
+        while atomic_load(task.followers):
+            back_off(spin)
+        end_long_wait(thread)
+    release_events(task)
+    clear(task.batch)
+
+
+@helper
+def _blocks_conflict(one: Block, other: Block) -> bool:
+    for side in range(2):
+        for other_side in range(2):
+            is_written = side_of(one, side).region.is_written or side_of(other, other_side).region.is_written
+            if is_written and may_overlap(one, side, other, other_side):
+                return True
+    return False
+
+
+@helper
+def _batches_conflict(one: Batch, other: Batch) -> bool:
+    """Whether either writes a byte that the other touches."""
+    if one.count * other.count > _MOST_PAIRS:
+        return True
+    for number in range(one.count):
+        for other_number in range(other.count):
+            if _blocks_conflict(one.blocks[number], other.blocks[other_number]):
+                return True
+    return False
+
+
+@helper
+def _find_conflict(batch: Batch, tree: IntervalTree, first: int, last: int, began: int) -> int:
+    """The address of a Task in this range that was listed before the call `began`, and conflicts; or 0."""
+    found = find_meeting(tree, first, last)
+    while found:
+        task = at(Task, at(Interval, found).owner)
+        if task.listed_at < began and task.harmless_to != began:
+            if _batches_conflict(batch, task.batch):
+                return address_of(task)
+            task.harmless_to = began
+        found = find_meeting(tree, first, last, found)
+    return 0
+
+
+@helper
+def _await_end(task: Task) -> bool:
+    """The caller holds the mutex, which is released meanwhile. A failed Task is its own queue's to report."""
+    atomic_add(task.followers, 1)
+    libc.pthread_mutex_unlock(_PENDING.mutex)
+    thread = begin_long_wait()
+    while not await_start(task):
+        pass
+    is_over = atomic_load(task.state) != ON_STREAM or query_event(task.end, True) == DONE
+    if is_over:
+        conclude(task)
+    atomic_add(task.followers, -1)
+    end_long_wait(thread)
+    libc.pthread_mutex_lock(_PENDING.mutex)
+    return is_over
+
+
+@compiled
+def await_pending(batch: Batch) -> bool:
+    """Wait for the Tasks that write a byte of this resolved batch, or read one that it writes."""
+    if is_inside_task():  # a plugin that calls us while it copies would wait for its own Task
+        return True
+    libc.pthread_mutex_lock(_PENDING.mutex)
+    _PENDING.clock += 1
+    began, is_well = _PENDING.clock, True
+    for number in range(batch.region_count):
+        region = batch.regions[number]
+        for is_written in range(0 if region.is_written else 1, 2):
+            while is_well:
+                task = _find_conflict(
+                    batch, _PENDING.trees[is_written], region.span.first, region.span.last, began
+                )
+                if not task:
+                    break
+                is_well = _await_end(at(Task, task))
+    libc.pthread_mutex_unlock(_PENDING.mutex)
+    return is_well

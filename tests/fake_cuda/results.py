@@ -1,0 +1,36 @@
+"""How the fake's entry points answer."""
+
+import ctypes
+
+NAMES = {
+    1: b"CUDA_ERROR_INVALID_VALUE",
+    2: b"CUDA_ERROR_OUT_OF_MEMORY",
+    3: b"CUDA_ERROR_NOT_INITIALIZED",
+    201: b"CUDA_ERROR_INVALID_CONTEXT",
+    218: b"CUDA_ERROR_INVALID_PTX",
+    400: b"CUDA_ERROR_INVALID_HANDLE",
+    500: b"CUDA_ERROR_NOT_FOUND",
+    700: b"CUDA_ERROR_ILLEGAL_ADDRESS",
+    709: b"CUDA_ERROR_CONTEXT_IS_DESTROYED",
+    803: b"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
+    900: b"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
+    901: b"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
+    906: b"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
+    999: b"CUDA_ERROR_UNKNOWN",
+}
+INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 1, 2, 3, 201
+INVALID_HANDLE, NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS, UNKNOWN = 400, 500, 600, 700, 999
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_IMPLICIT = 900, 901, 906
+
+
+class Refusal(Exception):
+    pass
+
+
+def require(condition, error=INVALID_VALUE):
+    if not condition:
+        raise Refusal(error)
+
+
+def put(address, value, ctype=ctypes.c_int64):
+    ctype.from_address(address).value = value

@@ -1,0 +1,114 @@
+"""Ctrl-C at any moment arrives as KeyboardInterrupt, and leaves everything usable."""
+
+import itertools
+import linecache
+import sys
+
+import numpy as np
+import pytest
+from machine import DEVICES, FAKE
+
+import offload
+from offload.native import finaliser, prepare_finalisers
+
+# It sends a signal at a random moment of each loop over `step()`, and says what went wrong, if anything.
+_STORM = """
+    import collections, random, signal, sys, time, machine, numpy as np, offload
+    from offload.native import Word
+    sys.stderr, faults, rng = sys.stdout, collections.Counter(), random.Random(0)
+    device, a, b = machine.DEVICES[sys.argv[1]], np.zeros(64), np.ones(64)
+    there, queue = offload.to_device(a, device=device), offload.Queue(device)
+
+    def mapping():
+        with offload.target_data(tofrom=[a], to=[b], device=device), offload.target_data(to=[a[:9]], device=device):
+            offload.copy(offload.mapped(a, device), offload.mapped(b, device))
+
+    def queues():
+        queue.copy(there, b, depends_on=offload.Queue(device).fill(there, 2)).wait()
+        offload.omp_target_memcpy_async(a, there, 8, 0, 0, -1, device, 1, [offload.depobj("out", a)])
+        offload.taskwait()
+
+    def arrays():
+        offload.plan([(offload.to_device(b, device=device), a)])()
+        offload.omp_target_memcpy(a, a, 8, 8, 0, -1, 99)
+
+    step = globals()[sys.argv[2]]
+    step()
+    began = time.perf_counter()
+    step()
+    duration, context = time.perf_counter() - began, Word()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(400):
+        try:
+            deadline = time.monotonic() + 2
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 + 2 * duration * rng.random())
+            while time.monotonic() < deadline:
+                step()
+            faults["lost"] += 1
+        except KeyboardInterrupt:
+            faults["mapped"] += offload.omp_target_is_present(a, device) + offload.omp_target_is_present(b, device)
+        machine.raw_cuda("cuCtxGetCurrent", context)
+        faults["context"] += context.value != 0
+    step()
+    print(dict(+faults))
+"""
+
+
+@pytest.mark.parametrize("step", ["mapping", "queues", "arrays"])
+@pytest.mark.parametrize("place", ["host-device", "gpu"])
+def test_a_storm_of_signals(run_python, place, step):
+    if place == "gpu" and FAKE:
+        pytest.skip("the fake driver is Python too, and would itself be interrupted")
+    assert run_python(_STORM, place, step) == "{}"
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_interruption_at_each_line_of_a_construct_leaves_the_count_as_it_was(is_nested):
+    array, device = np.zeros(8), DEVICES["host-device"]
+
+    def block():
+        with offload.target_data(tofrom=[array], device=device):
+            pass
+
+    def interrupt(frame, event, _):
+        if "/mapping/" not in frame.f_code.co_filename:
+            return None
+        # Python runs no handler as a function returns, nor between a `with` block's end and its C `__exit__`.
+        is_with = "with " in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if event != "return" and not is_with and next(steps) == doomed:
+            raise KeyboardInterrupt
+        return interrupt
+
+    block()
+    for doomed in itertools.count():
+        steps, tracer = itertools.count(), sys.gettrace()
+        offload.target_enter_data(to=[array] * is_nested, device=device)
+        try:
+            sys.settrace(interrupt)
+            block()
+            break
+        except KeyboardInterrupt:
+            assert offload.omp_target_is_present(array, device) == is_nested
+        finally:
+            sys.settrace(tracer)
+            offload.target_exit_data(release=[array], device=device)
+        assert not offload.omp_target_is_present(array, device), doomed
+    assert doomed > 50
+
+
+def test_a_finaliser_finishes_its_work_and_passes_the_interruption_on():
+    tries = []
+
+    class Resource:
+        @finaliser
+        def __del__(self):
+            tries.append(len(tries))
+            if tries == [0]:
+                raise KeyboardInterrupt
+
+    prepare_finalisers()
+    with pytest.raises(KeyboardInterrupt):
+        Resource()
+        for _ in range(1000):
+            pass
+    assert tries == [0, 1]
