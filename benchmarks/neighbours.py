@@ -123,7 +123,7 @@ def time_busy_machine(device):
                 lambda there=there, src=src: queue.copy(there, src).wait(),
                 lambda here=here, src=src: pool.submit(np.copyto, here, src).result(),
             )
-            ours, theirs = ([time_us(call) for _ in range(500)] for call in calls)
+            ours, theirs = ([time_us(call) for _ in range(1005)][5:] for call in calls)
             label = f"queued copy and wait, busy cores, {nbytes} B to device {device}"
             detail = f"median {np.median(ours):.1f} us, mean {np.mean(ours):.1f}; the pool's {np.median(theirs):.1f}, {np.mean(theirs):.1f}"
             print_target(f"{label} ({detail})", np.mean(ours) / np.mean(theirs), most=3)

@@ -1,8 +1,9 @@
 """New arrays, and arrays over memory that already exists."""
 
 import functools
+import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -54,9 +55,17 @@ def _numpy_type(operation: str, dtype: ItemType) -> np.dtype[Any]:
     return dtype
 
 
-def _new(
-    operation: str, target: Target, geometry: Geometry, dtype: ItemType, kind: int = DEVICE_MEMORY
-) -> Any:
+class _Recipe(NamedTuple):
+    """The checked arguments for a new array."""
+
+    target: Target
+    geometry: Geometry
+    dtype: ItemType
+    kind: int = DEVICE_MEMORY
+
+
+def _new(operation: str, recipe: _Recipe) -> Any:
+    target, geometry, dtype, kind = recipe
     try:
         if target.number == HOST:
             return np.ndarray(geometry[0], _numpy_type(operation, dtype), strides=geometry[1])
@@ -66,6 +75,23 @@ def _new(
     return (
         as_ndarray(operand, _numpy_type(operation, dtype)) if kind == PINNED_MEMORY else DeviceArray(operand)
     )
+
+
+def _check_recipe(device: int, kind: str, order: str, dtype: Any, *shape: int) -> _Recipe:
+    if kind not in _KINDS:
+        raise ValueError(f"empty: kind is {kind!r}; use one of {', '.join(_KINDS)}")
+    if order not in ("C", "F"):
+        raise ValueError(f"empty: order is {order!r}; use 'C' or 'F'")
+    target = registry.target(device)
+    if kind == "pinned":
+        candidates = (each for each in (target, *registry.targets()) if each.memory)
+        target = next(candidates, registry.host())
+    item_type = _item_type("empty", dtype)
+    return _Recipe(target, checked_geometry(shape, None, item_type.itemsize, order), item_type, _KINDS[kind])
+
+
+# A loop makes the same arrays again and again, and the checks take longer than taking memory from the cache.
+_known_recipe = functools.lru_cache(maxsize=256, typed=True)(_check_recipe)
 
 
 def empty(
@@ -80,17 +106,15 @@ def empty(
 
     `kind` is "device", "managed" (or "unified") or "pinned". Without a GPU, pinned is ordinary memory.
     """
-    if kind not in _KINDS:
-        raise ValueError(f"empty: kind is {kind!r}; use one of {', '.join(_KINDS)}")
-    if order not in ("C", "F"):
-        raise ValueError(f"empty: order is {order!r}; use 'C' or 'F'")
-    target = registry.target(device)
-    if kind == "pinned":
-        candidates = (each for each in (target, *registry.targets()) if each.memory)
-        target = next(candidates, registry.host())
-    item_type = _item_type("empty", dtype)
+    number = registry.default_device() if device is None else device
+    lengths: Any = (shape,) if type(shape) is int or not np.iterable(shape) else shape
+    # Equal dtypes can differ in their metadata, so only the plain ones can serve as a key.
+    is_plain = isinstance(dtype, (str, type)) or getattr(dtype, "isbuiltin", 0) == 1
     return _new(
-        "empty", target, checked_geometry(shape, None, item_type.itemsize, order), item_type, _KINDS[kind]
+        "empty",
+        (_known_recipe if is_plain else _check_recipe)(
+            number, kind, order, dtype, *map(operator.index, lengths)
+        ),
     )
 
 
@@ -102,7 +126,9 @@ def _dense_like(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int)
 
 def _duplicate(operation: str, array: Described, target: Target) -> Any:
     refuse_objects(operation, array.dtype)
-    duplicate = _new(operation, target, _dense_like(array.shape, array.strides, array.itemsize), array.dtype)
+    duplicate = _new(
+        operation, _Recipe(target, _dense_like(array.shape, array.strides, array.itemsize), array.dtype)
+    )
     is_download = target.number == HOST and device_of(array) != HOST
     if is_download and duplicate.nbytes >= _FRESH_BYTES:
         # Touch every page first, on all threads. Left to staging, the threads would wait for each other to

@@ -177,8 +177,7 @@ class DeviceArray(OwnArray):
             raise AttributeError(f"the CUDA array interface cannot name {dtype}; use DLPack")
         before_handing_over("__cuda_array_interface__", self._operand)
         share(self._operand.owner)
-        interface = array_interface(self._operand) | {
-            "typestr": dtype.str,
+        interface = array_interface(self._operand, dtype.str) | {
             "descr": dtype.descr,
             "stream": None,
         }

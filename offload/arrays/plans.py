@@ -15,7 +15,6 @@ from ..entry.batches import Conflict, add_pair, execute_prepared, prepare
 from ..interop.destinations import describe_pair
 from ..interop.operand import Described, Operand, TensorOperand, byte_pairs
 from ..interop.readers import describe, read_cupy, read_own, reader_for
-from ..interop.storages import Storages
 from ..interop.tensors import fingerprint, increment_versions
 from ..interop.views import read_view
 from ..native import Object, as_method, builtin, local, preload, with_gil, without_gil
@@ -92,7 +91,9 @@ class _Prepared:
         self._tensors = tuple(operand.owner for operand in self._tensor_operands)
         self._written = tuple(dst.owner for dst, _ in self._described if type(dst) is TensorOperand)
         self._fingerprint = fingerprint(self._tensors) if tensors else None
-        self.storages = Storages(self._tensors) if tensors else None
+        storages = [tensor.untyped_storage() for tensor in self._tensors]
+        by_storage = dict(zip((storage._cdata for storage in storages), self._tensor_operands, strict=True))
+        self._storages, self.one_for_each_storage = storages, tuple(by_storage.values())
 
     def _require_same_forms(self) -> None:
         """A plan follows a tensor to new memory, but it was made for one shape, strides and dtype."""
@@ -150,7 +151,7 @@ def run_plan(plan: Plan, policy: ExecutionPolicy) -> tuple[object, ...]:
         prepared = plan._prepared = _Prepared(plan._operation, plan._pairs)
         if not prepared.run(policy):
             raise ValueError(f"{plan._operation}: an array has new storage each time it is read; use `copy`")
-    return prepared, prepared.storages
+    return prepared, *prepared.one_for_each_storage
 
 
 def plan(pairs: Iterable[tuple[Any, Any]]) -> Plan:

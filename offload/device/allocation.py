@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ..core.errors import OffloadError, OutOfMemoryError, blaming, last_exception, recording_failure
 from ..native import (
+    Word,
     as_method,
     call,
     callback,
@@ -28,7 +29,8 @@ from .registry import Target
 # program has dropped them, so the queues add a function that waits for that work, which drops such arrays.
 reclaimers: list[Callable[[], None]] = []
 
-_take, _drop, _reclaim = with_gil(cache.take), with_gil(cache.drop), without_gil(cache.reclaim)
+_drop, _reclaim = with_gil(cache.drop), without_gil(cache.reclaim)
+_take = with_gil(cache.take, undone_by=_drop)
 
 
 def trim() -> None:
@@ -37,9 +39,7 @@ def trim() -> None:
         _reclaim(False)
 
 
-def _with_second_try(target: Target, nbytes: int, allocate: Callable[[], None]) -> None:
-    if nbytes >= SIZE_LIMIT:
-        raise OutOfMemoryError(f"cannot allocate {nbytes} bytes")
+def _with_second_try(target: Target, allocate: Callable[[], None]) -> None:
     if target.number != HOST:
         require_open(target.number)
     try:
@@ -59,7 +59,9 @@ class PluginAllocation:
 
     def __init__(self, target: Target, nbytes: int) -> None:
         self._target, self._nbytes, self.address = target, nbytes, 0
-        _with_second_try(target, nbytes, self._ask_plugin)
+        if nbytes >= SIZE_LIMIT:
+            raise OutOfMemoryError(f"cannot allocate {nbytes} bytes")
+        _with_second_try(target, self._ask_plugin)
 
     def _ask_plugin(self) -> None:
         target = self._target
@@ -97,10 +99,6 @@ class CachedAllocation(cache.Memory):
 
     __del__ = as_method(_drop)
 
-    @property
-    def address(self) -> int:
-        return self.start.value
-
 
 Allocation = PluginAllocation | CachedAllocation
 
@@ -117,31 +115,31 @@ def _from_plugin(target: Target, nbytes: int) -> PluginAllocation:
     return PluginAllocation(target, nbytes)
 
 
-def _from_cache(target: Target, manager: MemoryManager, nbytes: int, kind: int) -> CachedAllocation:
-    if not cache.has_started():
-        preload(_drop)
-        cache.start_reclaimer()
-    memory = CachedAllocation()
-    memory.nbytes, memory.device, memory.kind = min(nbytes, SIZE_LIMIT), target.number, kind
-    memory.is_shared = kind == PINNED_MEMORY  # NumPy gives its address to anyone
-    outcome = _take(memory)
+def _allocate_after_miss(
+    memory: CachedAllocation, outcome: int, target: Target, manager: MemoryManager
+) -> None:
     if outcome == cache.OVERDRAWN:
         _reclaim(True)
         outcome = _take(memory)
-    if outcome == cache.SETTLING and kind == PINNED_MEMORY:
+    if outcome == cache.SETTLING and memory.kind == PINNED_MEMORY:
         outcome = cache.take_soon(memory)
     if outcome != cache.TAKEN:
-        _with_second_try(
-            target, nbytes, lambda: manager.allocate_into(memory.start, target.ordinal, nbytes, kind)
-        )
-    return memory
+        cache.start_reclaimer()
+        arguments = Word.from_buffer(memory), target.ordinal, memory.nbytes, memory.kind
+        _with_second_try(target, lambda: manager.allocate_into(*arguments))
 
 
 def new_allocation(target: Target, nbytes: int, kind: int = DEVICE_MEMORY) -> Allocation:
     """A plugin that is no MemoryManager has only one kind of memory, which then serves for all three."""
-    nbytes = _size_class(nbytes) if kind == PINNED_MEMORY else nbytes
     nbytes = nbytes or 1  # an empty array still has an address of its own
-    return _from_cache(target, target.memory, nbytes, kind) if target.memory else _from_plugin(target, nbytes)
+    if target.memory is None:
+        return _from_plugin(target, nbytes)
+    is_pinned = kind == PINNED_MEMORY  # NumPy gives its address to anyone, so it is shared from the start
+    memory = CachedAllocation(0, _size_class(nbytes) if is_pinned else nbytes, target.number, kind, is_pinned)
+    outcome = _take(memory)
+    if outcome != cache.TAKEN:
+        _allocate_after_miss(memory, outcome, target, target.memory)
+    return memory
 
 
 def share(owner: object) -> None:

@@ -21,7 +21,6 @@ from ..core.threads import start_thread
 from ..native import (
     Atomic,
     Struct,
-    Word,
     address_of,
     at,
     atomic_add,
@@ -51,6 +50,9 @@ _LEAST_CHARGE = 1 << 20  # for each allocation, which bounds their number too
 # Pinning takes about 0.4 ns a byte. Waiting a small part of that for memory to settle is the better bet.
 _BYTES_PER_NS_OF_WAIT, _LONGEST_WAIT_NS = 16, 2_000_000
 
+# Settling costs the driver's time, so it is put off until somebody wants the memory, or there is this much.
+_WORTH_SETTLING_BYTES, _WORTH_SETTLING_COUNT, _WORTH_SETTLING_NS = 16 << 20, 32, 50_000_000
+
 _ROUND_NS = 400_000
 _LONGEST_NAP_NS = 100_000_000
 _AWAKE_NS = (
@@ -64,7 +66,7 @@ TAKEN, MISSING, SETTLING, OVERDRAWN = range(4)  # what `take` returns
 
 
 class Memory(Struct):
-    start: Word  # its address, or 0
+    address: int  # or 0; it comes first, so that a plugin can fill it in as a Word
     nbytes: int
     device: int
     kind: int
@@ -84,6 +86,8 @@ class _Cache(Struct):
     unsettled: LinkedList
     reusable: LinkedList  # the oldest first
     surplus: LinkedList  # settled, but never to be kept for long
+    unsettled_bytes: int
+    is_wanted: bool  # an allocation has missed, but would have matched unsettled memory
     reusable_bytes: int
     all_bytes: int
     overdraft: int
@@ -160,27 +164,28 @@ def _warn_of_failure(unused: int) -> None:
 @helper
 def _free(memory: Memory) -> None:
     entry = entry_of(memory.device)
-    if call(entry.operations.memory.free, memory.start.value, entry.ordinal, memory.kind) != DONE:
+    if call(entry.operations.memory.free, memory.address, entry.ordinal, memory.kind) != DONE:
         _warn_of_failure(0)
 
 
 @compiled
 def drop(memory: Memory) -> None:
     """Take over the memory, if there is any. At exit, and in a forked child, the system will free it."""
-    if not memory.start.value or atomic_load(_CACHE.is_exiting) or not is_open(memory.device):
+    if not memory.address or atomic_load(_CACHE.is_exiting) or not is_open(memory.device):
         return
     address = libc.malloc(size_of(_Dropped))
     if not address:
         return
-    dropped, start = at(_Dropped, address), memory.start.value
+    dropped, start = at(_Dropped, address), memory.address
     copy_struct(dropped.memory, memory)
     # The advice that its user gave the driver about managed memory would stick to the next array.
-    dropped.may_be_reused, memory.start.value = memory.kind != MANAGED_MEMORY, 0
+    dropped.may_be_reused, memory.address = memory.kind != MANAGED_MEMORY, 0
     libc.pthread_mutex_lock(_CACHE.mutex)
     insert(_CACHE.by_address, dropped.interval, start, start + memory.nbytes - 1, address)
     _CACHE.all_bytes += memory.nbytes
     if memory.is_shared:
         append(_CACHE.unsettled, dropped.link, address)
+        _CACHE.unsettled_bytes += memory.nbytes
     else:
         _shelve(dropped)
     must_wake = _CACHE.is_asleep != 0 and _has_work()
@@ -222,7 +227,7 @@ def _take_if_settled(wanted: Memory) -> bool:
     match = _find_match(_CACHE.reusable, wanted) or _find_match(_CACHE.surplus, wanted)
     if match:
         _withdraw(found, at(_Dropped, match))
-        wanted.start.value = found.start.value
+        wanted.address = found.address
     libc.pthread_mutex_unlock(_CACHE.mutex)
     return match != 0
 
@@ -242,8 +247,11 @@ def take(wanted: Memory) -> int:
     is_overdrawn, is_settling = _is_overdrawn(wanted.nbytes), _find_match(_CACHE.unsettled, wanted) != 0
     libc.pthread_mutex_unlock(_CACHE.mutex)
     if is_settling:
+        _CACHE.is_wanted = True
         libc.sem_post(_CACHE.wake_up)
-    return OVERDRAWN if is_overdrawn else SETTLING if is_settling else MISSING
+    # While there is room, a new allocation is better: with one more in rotation, the next need not wait.
+    is_full = _CACHE.all_bytes + wanted.nbytes > MOST_BYTES
+    return OVERDRAWN if is_overdrawn else SETTLING if is_settling and is_full else MISSING
 
 
 @compiled
@@ -262,7 +270,7 @@ def take_soon(wanted: Memory) -> int:
 def _settle() -> None:
     """Wait for the work that may use what is unsettled now. Memory that is dropped meanwhile stays so."""
     libc.pthread_mutex_lock(_CACHE.mutex)
-    count = _CACHE.unsettled.length
+    count, _CACHE.is_wanted = _CACHE.unsettled.length, False
     device = at(_Dropped, first_owner(_CACHE.unsettled)).memory.device if count else HOST
     libc.pthread_mutex_unlock(_CACHE.mutex)
     # Another GPU's kernels can reach the memory too, so this is about all of them.
@@ -271,6 +279,7 @@ def _settle() -> None:
     for _ in range(count):
         dropped = at(_Dropped, first_owner(_CACHE.unsettled))
         unlink(dropped.link)
+        _CACHE.unsettled_bytes -= dropped.memory.nbytes
         dropped.may_be_reused = dropped.may_be_reused and is_settled
         _shelve(dropped)
     libc.pthread_mutex_unlock(_CACHE.mutex)
@@ -340,6 +349,14 @@ def _free_surplus_politely() -> None:
 
 
 @helper
+def _is_worth_settling(since_last_time: int) -> bool:
+    is_much = (
+        _CACHE.unsettled_bytes >= _WORTH_SETTLING_BYTES or _CACHE.unsettled.length >= _WORTH_SETTLING_COUNT
+    )
+    return is_much or _CACHE.is_wanted != 0 or since_last_time > _WORTH_SETTLING_NS
+
+
+@helper
 def _falls_asleep(last_work: int) -> bool:
     libc.pthread_mutex_lock(_CACHE.mutex)
     is_asleep = _CACHE.is_asleep = not _has_work() and now_ns() - last_work > _AWAKE_NS
@@ -349,7 +366,7 @@ def _falls_asleep(last_work: int) -> bool:
 
 @compiled
 def _reclaim_for_ever(unused: int) -> int:
-    last_work = 0
+    last_work = last_settled = 0
     while not atomic_load(_CACHE.is_exiting):
         if _falls_asleep(last_work):
             sleep_until_taken(_CACHE.wake_up)
@@ -358,7 +375,9 @@ def _reclaim_for_ever(unused: int) -> int:
         began = now_ns()
         if not atomic_load(_CACHE.is_exiting):
             last_work = began if _CACHE.unsettled.length else last_work
-            _settle()
+            if _is_worth_settling(began - last_settled):
+                _settle()
+                last_settled = now_ns()
             _free_surplus_politely()
         atomic_store(_CACHE.is_in_driver, 0)
         libc.pthread_mutex_unlock(_CACHE.reclaiming)

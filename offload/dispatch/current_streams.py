@@ -6,18 +6,22 @@ learns that there are none from one comparison, with or without the GIL.
 
 from collections.abc import Callable
 from errno import EIO
+from typing import Annotated
 
 from ..core.errors import fail, recording_failure
 from ..device import registry
 from ..device.contract import DLPACK_CUDA, ELSEWHERE
-from ..native import Struct, Word, call, callback, helper, module_count, static
+from ..native import Struct, Word, call, call_python, callback, helper, module_count, static
 from ..transfer.blocks import Region
+
+_MOST_LIBRARIES = 4
 
 
 class _Libraries(Struct):
     starts: int  # how often `look_again` was called
     changes_seen: int  # that, and the number of modules, at the last look
     count: int
+    getters: Annotated[list[int], _MOST_LIBRARIES]  # the addresses of the Python functions
     # For the first library, if it has one: the `current_work_stream` of DLPack's exchange API.
     native_getter: int
     find_user: int  # see `MemoryManager.host_memory_probe`
@@ -27,7 +31,7 @@ _LIBRARIES = static(_Libraries)
 # Each finder says, for one library that has started CUDA, how to get its current stream for a GPU's ordinal:
 # by a Python function, and perhaps also by the address of a C function. It gives None for any other.
 finders: list[Callable[[], tuple[Callable[[int], int], int] | None]] = []
-_getters: list[Callable[[int], int]] = []
+_ever_found: dict[int, object] = {}  # another thread may be about to call one that is replaced
 
 
 def look_again() -> None:
@@ -41,17 +45,13 @@ def _look_for_libraries(changes: int) -> bool:
         found = sorted(filter(None, [find() for find in finders]), key=lambda library: not library[1])
         manager = registry.cuda_memory_manager() if found else None
         _LIBRARIES.find_user = manager.host_memory_probe() if manager else 0
-        _getters[:] = [getter for getter, _ in found]
+        for number, (getter, _) in enumerate(found):
+            _ever_found[id(getter)] = getter
+            _LIBRARIES.getters[number] = id(getter)
         _LIBRARIES.native_getter, _LIBRARIES.count = found[0][1] if found else 0, len(found)
         _LIBRARIES.changes_seen = changes
         return True
     return False
-
-
-@callback
-def _ask_in_python(library: int, ordinal: int) -> int:
-    """The handle plus one, since 0 is what a callback gives when it fails."""
-    return _getters[library](ordinal) + 1
 
 
 @helper
@@ -72,7 +72,7 @@ def read_current_stream(stream: Word, library: int, ordinal: int) -> bool:
         # It returns C's `int`, so the high half of the word is undefined.
         is_read = call(_LIBRARIES.native_getter, DLPACK_CUDA, ordinal, stream) & 0xFFFFFFFF == 0
     else:
-        stream.value = _ask_in_python(library, ordinal) - 1
+        stream.value = call_python(_LIBRARIES.getters[library], -1, 1, ordinal)
         is_read = stream.value >= 0
     return is_read or fail(EIO, "another library did not give its current stream for GPU %ld", ordinal)
 

@@ -4,14 +4,15 @@ from ..device.allocation import allocate_temporary, free_temporary
 from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from ..native import compiled, helper, libc, local
 from ..transfer.batches import Batch
-from ..transfer.blocks import HOST, Block, Region, is_paged
+from ..transfer.blocks import HOST, ORDINARY, Block, Region, has_one_source_row, is_paged
 from ..transfer.builder import BlockBuilder
 from ..transfer.chunks import via_buffer
-from ..transfer.layouts import packed_size
+from ..transfer.layouts import packed_size, row_bytes
 from .fallbacks import ask_plugin, copy_block, describe_buffer
 from .validation import validate_block
 
 _SMALL_TEMPORARY = 1 << 20  # above it, the host plugin's huge pages repay a call into Python
+_LONGEST_PATTERN = 1 << 10  # no plugin carries more than this in a launch's parameters
 
 
 @helper
@@ -51,11 +52,20 @@ def _copy_via_temporary(block: Block, policy: ExecutionPolicy) -> bool:
 
 
 @helper
+def _is_short_pattern(batch: Batch) -> bool:
+    block = batch.blocks[0]
+    return batch.count == 1 and has_one_source_row(block) and row_bytes(block.layout) <= _LONGEST_PATTERN
+
+
+@helper
 def fits_on_stream(batch: Batch, device: int) -> bool:
     """Whether one device's plugin could copy all of it, with no help from our threads."""
     for number in range(batch.region_count):
         region = batch.regions[number]
         if region.accessor != device or region.device not in (HOST, device):
+            return False
+        is_pageable = region.device == HOST and region.kind == ORDINARY
+        if is_pageable and (region.is_written or not _is_short_pattern(batch)):
             return False
     return batch.direct_count == batch.count
 

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from ..core.errors import fail
 from ..device.contract import DONE
-from ..device.events import query_event
+from ..device.events import query_event, release_event
 from ..native import (
     Struct,
     address_of,
@@ -37,7 +37,7 @@ from .tasks import (
     has_its_memory,
     is_inside_task,
     note_failure,
-    release_events,
+    release_inputs,
 )
 
 # Comparing two batches takes a step for each pair of blocks. Past so many, they count as sharing bytes.
@@ -106,7 +106,9 @@ def release_task(task: Task) -> None:
         while atomic_load(task.followers):
             back_off(spin)
         end_long_wait(thread)
-    release_events(task)
+    release_inputs(task)
+    release_event(task.end)
+    libc.free(task.guards.address)
     clear(task.batch)
 
 

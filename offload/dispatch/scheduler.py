@@ -69,7 +69,7 @@ class Scheduler(Struct):
     has_stream: bool
     stream: int
     is_callers_stream: bool  # the caller's next kernel must see our work, so none can be left to a worker
-    # If it is not 0, a stream of ours that follows the guarded Tasks on the caller's. See `Guard.device`.
+    # If it is not 0, a stream of ours that follows the guarded Tasks on the caller's. See `Guard`.
     shadow_stream: int
     follows_operands: bool
     submitted: int
@@ -128,7 +128,7 @@ def _put_on_stream(scheduler: Scheduler, task: Task) -> int:
     task.end.device, task.end.stream = device, stream
     if not record_event(task.end):
         return FAILED
-    is_shadowed = task.guard_count != 0 and scheduler.shadow_stream != 0
+    is_shadowed = task.guards.count != 0 and scheduler.shadow_stream != 0
     return DONE if not is_shadowed or stream_wait_event(device, scheduler.shadow_stream, task.end) else FAILED
 
 

@@ -54,9 +54,8 @@ class Guard(Struct):
 
     address: int
     value: int
-    # Where the memory is. The library has been told of our stream on that device, and keeps the memory from
-    # reuse until the work that is on that stream by then has finished.
-    device: int
+    # The library keeps the memory from reuse until the work that is on our stream by then has finished.
+    is_kept_for_stream: bool
 
 
 class Task(ExecutionPolicy):
@@ -67,8 +66,7 @@ class Task(ExecutionPolicy):
     batch: Batch
     operand_streams: _List  # of StreamEvents, which are recorded when the Task is submitted
     earlier: _List  # of the addresses of the Tasks that it depends on
-    guards: int  # the address of the first Guard
-    guard_count: int
+    guards: _List  # of Guards
     end: StreamEvent
 
     # For `scheduler` and `workers`.
@@ -153,6 +151,19 @@ def add_dependency(task: Task, earlier: Task) -> bool:
     return added != 0
 
 
+@helper
+def add_guard(task: Task, address: int, is_kept_for_stream: bool) -> bool:
+    added = _append(task.guards, size_of(Guard))
+    if added:
+        guard = at(Guard, added)
+        guard.address, guard.value, guard.is_kept_for_stream = (
+            address,
+            at(Word, address).value,
+            is_kept_for_stream,
+        )
+    return added != 0
+
+
 @compiled
 def add_operand_stream(task: Task, device: int, stream: int) -> bool:
     """The device must be open, and have streams."""
@@ -179,9 +190,9 @@ def add_batch(task: Task, batch: Batch) -> bool:
 @compiled
 def has_its_memory(task: Task, is_on_stream: bool) -> bool:
     """Fail if the memory of an operand has been taken away, unless that cannot harm work on our stream."""
-    for number in range(task.guard_count):
-        guard = at(Guard, task.guards)[number]
-        is_safe = is_on_stream and guard.device == task.end.device
+    for number in range(task.guards.count):
+        guard = at(Guard, task.guards.address)[number]
+        is_safe = is_on_stream and guard.is_kept_for_stream != 0
         if not is_safe and at(Word, guard.address).value != guard.value:
             return fail(EIO, "a tensor's storage was resized before the copy was complete; wait for it first")
     return True
@@ -221,9 +232,3 @@ def release_inputs(task: Task) -> None:
     for items in (task.operand_streams, task.earlier):
         libc.free(items.address)
         items.address = items.count = 0
-
-
-@helper
-def release_events(task: Task) -> None:
-    release_inputs(task)
-    release_event(task.end)

@@ -29,7 +29,7 @@ from ..native import (
     size_of,
     static,
 )
-from ..native.waiting import now_ns, take_within, try_to_take
+from ..native.waiting import mark_core, now_ns, take_within, try_to_take, unmark_core
 from .tasks import WAITING, Task, publish_state
 
 MOST_WORKERS = 16
@@ -113,7 +113,9 @@ def _serve(backlog: Backlog) -> bool:
     unlink(backlog.link)
     task = first_task(backlog)
     libc.pthread_mutex_unlock(_WORKERS.mutex)
+    core = mark_core()
     state = call(_WORKERS.start_first, backlog)
+    unmark_core(core)
     libc.pthread_mutex_lock(_WORKERS.mutex)
     if state != WAITING:
         unlink(task.link)

@@ -17,7 +17,7 @@ from ..device.allocation import share
 from ..interop.dtypes import ItemType, refuse_objects
 from ..interop.operand import Operand, as_operand, device_of
 from ..interop.readers import as_address, describe, read_cupy, read_tensor, reader_for
-from ..interop.storages import Storages
+from ..interop.storages import HeldStorage
 from ..native import libc
 from ..transfer.blocks import HOST
 from . import cfi
@@ -265,13 +265,13 @@ class Descriptor:
 class _TensorSection(Descriptor):
     """A section that PyTorch has no view for. It holds the storage, as such a view would."""
 
-    __slots__ = ("_storages", "_view", "_whole")
+    __slots__ = ("_storage", "_view", "_whole")
 
     def __init__(self, view: Any, tensor: Any) -> None:
         self._whole = tensor.detach().requires_grad_(
             tensor.requires_grad
         )  # `tensor.data = x` leaves it alone
-        self._storages = Storages([tensor])
+        self._storage = HeldStorage(tensor)
         super().__init__(view)
 
     @property
@@ -280,7 +280,7 @@ class _TensorSection(Descriptor):
 
     @property
     def _array(self) -> Any:
-        if self._storages.have_moved():
+        if self._storage.has_moved():
             raise ValueError("the storage of this section's tensor was resized; take the section again")
         return self._view
 

@@ -30,7 +30,16 @@ from ..native import (
     size_of,
     static,
 )
-from ..native.waiting import Spin, back_off, sleep_until_taken, spin_once, start_spin
+from ..native.waiting import (
+    Spin,
+    back_off,
+    count_marks,
+    mark_core,
+    sleep_until_taken,
+    spin_once,
+    start_spin,
+    unmark_core,
+)
 
 # Waking a thread is a system call. So that the caller need not make them all, each thread wakes this many.
 _FAN_OUT = 3
@@ -113,6 +122,7 @@ def _work(number: int) -> int:
         if atomic_load(POOL.generation) != generation:
             generation = atomic_load(POOL.generation)
             if number < POOL.threads:
+                core = mark_core()
                 _wake_children(number)
                 atomic_add(POOL.readers, 1)
                 # The job may have been replaced since the test above. Now that this thread counts as a
@@ -120,6 +130,7 @@ def _work(number: int) -> int:
                 if atomic_load(POOL.is_open) and number < POOL.threads:
                     _take_pieces(number)
                 atomic_add(POOL.readers, -1)
+                unmark_core(core)
                 start_spin(spin)
         elif not spin_once(spin):
             _sleep(POOL.states[number], generation)
@@ -145,6 +156,8 @@ def share_out(function: int, job: int, pieces: int, threads: int) -> None:
             call(function, job, piece)
         return
 
+    core = mark_core()
+    own_marks = count_marks()  # a queue's worker has marked its core once already
     POOL.function, POOL.job, POOL.threads = function, job, threads
     for number in range(threads):
         POOL.states[number].next_piece[0] = pieces * number // threads
@@ -158,5 +171,6 @@ def share_out(function: int, job: int, pieces: int, threads: int) -> None:
     spin = local(Spin)
     start_spin(spin)
     while atomic_load(POOL.readers):
-        back_off(spin)
+        back_off(spin, own_marks)
+    unmark_core(core)
     atomic_store(POOL.is_taken, 0)

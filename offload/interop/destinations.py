@@ -19,6 +19,8 @@ def _require_no_grad(described: Any) -> None:
 
 
 def describe_destination(dst: Any) -> Described:
+    if type(dst) is np.ndarray:
+        return dst
     described = describe(dst)
     _require_no_grad(described)
     return described
@@ -32,9 +34,10 @@ def as_destination_pointer(dst: Any) -> Any:
 
 def _unit_of(array: Any) -> object:
     """astropy's name for it, or else that of unyt, pint and quantities. A record's field is no unit."""
+    if getattr(getattr(array, "dtype", None), "names", None):
+        return None
     unit = getattr(array, "unit", None)
-    unit = getattr(array, "units", None) if unit is None else unit
-    return None if type(unit) in (np.ndarray, np.recarray, np.char.chararray) else unit
+    return getattr(array, "units", None) if unit is None else unit
 
 
 def require_same_unit(operation: str, dst: Any, src: Any) -> None:

@@ -131,6 +131,8 @@ def _is_same_time(items: Any, given: Any) -> bool:
     """NumPy wraps around when a time is out of a unit's range, and does so again when it compares two units."""
     if given.dtype.kind in "biuf":
         return bool((items.astype(np.int64) == given).all())
+    if np.isnat(items).all() or (given.dtype.kind in "SU" and items.dtype.kind == "m"):  # it names no unit
+        return True
     exact = given.astype(items.dtype.kind)  # in the unit that the value itself has
     is_same = (items.astype(exact.dtype) == exact) & (items == exact)
     if given.dtype.kind in "SU" and items.dtype.kind == "M":  # with many digits, even reading the text wraps

@@ -99,19 +99,28 @@ def checked_geometry(
 
 
 class _Interface:
+    __slots__ = ("__array_interface__", "owner")
+
     def __init__(self, operand: Operand, typestr: str) -> None:
-        self.owner = operand.owner
-        self.__array_interface__ = array_interface(operand) | {"typestr": typestr, "descr": [("", typestr)]}
+        self.owner, self.__array_interface__ = operand.owner, array_interface(operand, typestr)
 
 
-def array_interface(operand: Operand) -> dict[str, Any]:
-    """The keys that NumPy's and CUDA's array interfaces share, but for the item type."""
+def array_interface(operand: Operand, typestr: str) -> dict[str, Any]:
+    """The keys that NumPy's and CUDA's array interfaces both require."""
     data = (operand.address, not operand.is_writable)
-    return {"version": 3, "shape": operand.shape, "strides": operand.strides, "data": data}
+    return {
+        "version": 3,
+        "shape": operand.shape,
+        "strides": operand.strides,
+        "data": data,
+        "typestr": typestr,
+    }
 
 
 def as_ndarray(operand: Operand, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     """A NumPy view that keeps the owner alive. Reading it crashes unless the memory is the host's."""
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc":  # its `str` says all that there is to say
+        return np.asarray(_Interface(operand, dtype.str))
     return np.asarray(_Interface(operand, f"|V{dtype.itemsize}")).view(dtype)
 
 

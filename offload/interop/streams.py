@@ -53,9 +53,14 @@ def _find_torch() -> tuple[Callable[[int], int], int] | None:
     return torch._C._cuda_getCurrentRawStream, current_stream_function(torch)
 
 
+@functools.cache
+def _handle_getter(get_stream: Callable[[int], Any]) -> Callable[[int], int]:
+    return lambda ordinal: get_stream(ordinal).ptr
+
+
 def _find_cupy() -> tuple[Callable[[int], int], int] | None:
     get_stream = getattr(sys.modules.get("cupy.cuda"), "get_current_stream", None)
-    return None if get_stream is None else (lambda ordinal: get_stream(ordinal).ptr, 0)
+    return None if get_stream is None else (_handle_getter(get_stream), 0)
 
 
 current_streams.finders += _find_torch, _find_cupy

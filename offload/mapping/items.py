@@ -108,7 +108,7 @@ class Entry(_Construct):
             elif self._present:
                 raise absence(self._operation, table.target, start, stop)
             else:
-                mapping = Mapping(start, stop, item.array, hold((item.array,)))
+                mapping = Mapping(start, stop, item.array, hold(item.array))
                 transaction.claim(self._operation, mapping, 1)
                 table.add(mapping)
             placed.append((item, mapping))

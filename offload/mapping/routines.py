@@ -98,7 +98,7 @@ def omp_target_associate_ptr(
     from_pointer(start, size, "u1", device=HOST)
     here, device_array = as_pointer(host_ptr), as_pointer(device_ptr)
     share(getattr(device_array, "owner", None))
-    owner = device_ptr, hold((device_array,))
+    owner = device_ptr, hold(device_array)
     storage, table = (
         from_pointer(there + offset, size, "u1", device=target.number, owner=owner),
         table_for(target),
@@ -107,7 +107,7 @@ def omp_target_associate_ptr(
     def associate() -> None:
         mapping = table.holding("host_ptr", start, start + size)
         if mapping is None:
-            table.add(Mapping(start, start + size, here, hold((here,)), None, storage.ptr - start, storage))
+            table.add(Mapping(start, start + size, here, hold(here), None, storage.ptr - start, storage))
         elif start + mapping.shift != storage.ptr:
             raise ValueError(f"{start:#x} is mapped already, to {start + mapping.shift:#x}")
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from ..core.errors import OffloadError
 from ..device.registry import Target
-from ..interop.storages import Storages
+from ..interop.storages import HeldStorage
 from ..native import with_cleanup
 
 T = TypeVar("T")
@@ -31,7 +31,9 @@ class Mapping:
     start: int
     stop: int
     host_owner: object  # while it lives, no other array can come to have these addresses
-    host_storage: Storages | None  # for a tensor, of which that is true only while its storage is not resized
+    host_storage: (
+        HeldStorage | None
+    )  # for a tensor, of which that is true only while its storage is not resized
     count: int | None = 0  # None, for an associated pointer, never changes
     shift: int = 0  # from a host address to the device's; a section's base can land outside the storage
     storage: object = None
@@ -52,7 +54,7 @@ class Table:
             position = bisect.bisect(self._mappings, stop - 1 if stop > start else start, key=_start_of)
             if not position or (mapping := self._mappings[position - 1]).stop <= start:
                 return None
-            if not (mapping.host_storage and mapping.host_storage.have_moved()):
+            if not (mapping.host_storage and mapping.host_storage.has_moved()):
                 return mapping
             self.remove(mapping)  # its addresses may be another array's by now
 

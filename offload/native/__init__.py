@@ -5,7 +5,7 @@ array field or of a string literal. Nothing is reference counted, and nothing ra
 """
 
 from .builtins import builtin, preload, with_gil, without_gil
-from .callbacks import callback, is_called_from_foreign_thread, users_callback
+from .callbacks import call_python, callback, is_called_from_foreign_thread, users_callback
 from .cpython import is_python_thread, module_count
 from .foreign import FunctionTable
 from .functions import address_of, compiled, helper, inline
@@ -61,6 +61,7 @@ __all__ = [
     "atomic_store",
     "builtin",
     "call",
+    "call_python",
     "callback",
     "compiled",
     "copy_struct",

@@ -85,11 +85,16 @@ def raise_later(held: int) -> None:
 
 
 @compiled
-def _call_python(function: int, first: int, second: int) -> int:
+def call_python(function: int, if_failed: int, count: int, first: int, second: int = 0) -> int:
+    """Call the Python object at an address, with one or two integers. It must return an integer."""
     thread = PyGILState_Ensure()
     held = hold_exception(0) if Py_MakePendingCalls() else 0
-    answer = PyObject_CallFunction(function, "LL", first, second)
-    result = PyLong_AsLongLong(answer) if answer else 0
+    answer = (
+        PyObject_CallFunction(function, "L", first)
+        if count == 1
+        else PyObject_CallFunction(function, "LL", first, second)
+    )
+    result = PyLong_AsLongLong(answer) if answer else if_failed
     if not answer:
         held = hold_exception(held)
     Py_DecRef(answer)
@@ -101,9 +106,6 @@ def _call_python(function: int, first: int, second: int) -> int:
 def _taking_words(function: Callable[..., Any]) -> Callable[..., int]:
     kinds = signature_of(function).args
 
-    def call_with_integers(*words: int) -> int:
-        return function(*words[: len(kinds)]) or 0
-
     def call(*words: int) -> int:
         arguments = [
             kind.element.from_address(word) if isinstance(kind, Reference) else word
@@ -111,7 +113,7 @@ def _taking_words(function: Callable[..., Any]) -> Callable[..., int]:
         ]
         return function(*arguments) or 0
 
-    return call if any(isinstance(kind, Reference) for kind in kinds) else call_with_integers
+    return call
 
 
 def _publish(function: Callable[..., Any], owner: object, address: int | None) -> None:
@@ -123,12 +125,18 @@ def callback(function: F) -> F:
     """It takes one or two words, and the GIL. Compiled callers get 0 if it raises."""
 
     def emit(site: CallSite) -> Any:
-        words = [symbol_address(site.builder, symbol_of(function)), *arguments_at(site, function), I64(0)]
-        return site.call(symbol_address(site.builder, symbol_of(_call_python)), words[:3])
+        words = [
+            symbol_address(site.builder, symbol_of(function)),
+            I64(0),
+            I64(2),
+            *arguments_at(site, function),
+            I64(0),
+        ]
+        return site.call(symbol_address(site.builder, symbol_of(call_python)), words[:5])
 
     call = _taking_words(function)
     _publish(function, call, id(call))
-    runs_through(function, _call_python)
+    runs_through(function, call_python)
     return primitive(emit, signature_of(function).return_type)(function)
 
 

@@ -2,32 +2,39 @@
 
 Waking a sleeping thread takes some 50 us, so a thread that waits first spins for a while. It never calls
 `sched_yield`: on a shared core that gives a busy neighbour a whole time slice, of several milliseconds.
+
+But a spin must not keep the core from the very thread that it waits for. So our threads mark the core on which
+they begin some work. Whoever finds a mark on its own core has pushed that thread aside, and goes to sleep.
 """
+
+import os
+from typing import Annotated
 
 from . import libc
 from .cpython import holds_gil, release_gil, restore_gil
 from .functions import helper
-from .instructions import spin_hint
-from .structs import Struct, Word, local, static
+from .instructions import atomic_add, atomic_load, spin_hint
+from .structs import Atomic, Struct, local, size_of, static
 
 _LINGER_NS = 300_000
 _NAP_NS = 50_000_000
-_PREEMPTED_NS = 200_000  # one turn of a spin takes a few microseconds at most, unless the core was taken away
-_CROWDED_NS = 100_000_000
+_CORES = 1024
 
 
-class _Crowded(Word):
-    """Until this time, there are taken to be more busy threads than cores, and nobody spins.
-
-    A spinning thread would then keep its core from the very thread that it waits for.
-    """
+class _Core(Struct):
+    marks: Atomic
+    padding: Annotated[list[int], 15]  # keeps neighbours out of one cache line
 
 
-_CROWDED = static(_Crowded)
+class _Cores(Struct):
+    by_number: Annotated[list[_Core], _CORES]
+
+
+_MARKED = static(_Cores)
+os.register_at_fork(after_in_child=lambda: libc.memset(_MARKED, 0, size_of(_Cores)))
 
 
 class Spin(Struct):
-    latest: int  # the time of the last turn
     end: int
 
 
@@ -37,21 +44,35 @@ def now_ns() -> int:
 
 
 @helper
-def start_spin(spin: Spin) -> None:
-    spin.latest = now_ns()
-    spin.end = spin.latest + _LINGER_NS
+def mark_core() -> int:
+    """Say that this thread has work in hand. Returns what `unmark_core` takes."""
+    core = libc.sched_getcpu() % _CORES
+    atomic_add(_MARKED.by_number[core].marks, 1)
+    return core
 
 
 @helper
-def spin_once(spin: Spin) -> bool:
+def unmark_core(core: int) -> None:
+    atomic_add(_MARKED.by_number[core].marks, -1)
+
+
+@helper
+def count_marks() -> int:
+    """Those on the core that this thread is running on."""
+    return atomic_load(_MARKED.by_number[libc.sched_getcpu() % _CORES].marks)
+
+
+@helper
+def start_spin(spin: Spin) -> None:
+    spin.end = now_ns() + _LINGER_NS
+
+
+@helper
+def spin_once(spin: Spin, own_marks: int = 0) -> bool:
     """One turn of a spinning wait. False means that it is time to sleep instead."""
     for _ in range(16):
         spin_hint()
-    now = now_ns()
-    if now - spin.latest > _PREEMPTED_NS:
-        _CROWDED.value = now + _CROWDED_NS
-    spin.latest = now
-    return _CROWDED.value < now < spin.end
+    return count_marks() <= own_marks and now_ns() < spin.end
 
 
 @helper
@@ -62,11 +83,10 @@ def sleep_ns(duration: int) -> None:
 
 
 @helper
-def back_off(spin: Spin) -> None:
+def back_off(spin: Spin, own_marks: int = 0) -> None:
     """One turn of a wait for another thread's last few steps, after which nobody will wake this one."""
-    if not spin_once(spin):
+    if not spin_once(spin, own_marks):
         sleep_ns(10_000)
-        spin.latest = now_ns()
 
 
 @helper

@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..core.errors import last_exception
 from ..device.device_table import require_open
@@ -29,7 +29,7 @@ from ..dispatch.tasks import (
     initialise_task,
 )
 from ..dispatch.workers import Backlog
-from ..interop.storages import Storages, hold
+from ..interop.storages import protect, tensors_among
 from ..native import as_method, finaliser, prepare_finalisers, with_gil, without_gil
 from . import reaper
 from .failures import FailureGroup
@@ -143,14 +143,11 @@ class TaskQueue:
                 self._own_streams.append(self._target.streams.create_stream(self._target.ordinal))
         return self._own_streams[0]
 
-    def _protect(self, task: Task, storages: Storages) -> None:
-        storages.guard(task)
-        if self._target.streams:
-            storages.record_stream(self._target.number, self._own_stream())
-            if (
-                self._is_on_callers_stream
-            ):  # its owner may destroy it, so the allocator is told of ours instead
-                self.scheduler.shadow_stream = self._own_stream()
+    def _protect(self, task: Task, tensors: list[Any]) -> object:
+        stream = self._own_stream() if self._target.streams else 0
+        if self._is_on_callers_stream:  # its owner may destroy it, so PyTorch is told of ours instead
+            self.scheduler.shadow_stream = stream
+        return protect(task, tensors, self._target.number, stream)
 
     def _follow_other_thread(self, event: Event) -> object:
         """The handle of the per-thread default stream means another stream on each thread."""
@@ -172,12 +169,11 @@ class TaskQueue:
     def submit(self, event: Event, operands: tuple[object, ...], depends_on: Dependencies) -> Event:
         """Start an Event whose Task has been filled in."""
         earlier: object = None if depends_on is None else self._add_dependencies(event, depends_on)
-        storages = hold(operands)
+        tensors = tensors_among(operands)
         with self._lock:
             if self.is_closed:
                 raise ValueError(f"{event._operation.decode()}: the queue is closed")
-            if storages:
-                self._protect(event._task, storages)
+            storages = self._protect(event._task, tensors) if tensors else None
             if self._is_on_callers_stream and self._last_thread != threading.get_ident():
                 earlier = earlier, self._follow_other_thread(event)
             if not self._is_watched:

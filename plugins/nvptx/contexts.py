@@ -113,7 +113,8 @@ def default_stream(context: Context) -> int:
     """The stream by which to follow the default stream of the current context; 0 on failure.
 
     That is the legacy stream itself, unless it is forbidden. Then a blocking stream of our own stands in, since
-    its work follows the legacy stream's earlier work. An event gives it some, or a wait would return at once.
+    its work follows the legacy stream's earlier work. Waiting for an event of its own gives it some work;
+    without that, synchronising it would return at once.
     """
     if not is_legacy_stream_forbidden():
         return CU_STREAM_LEGACY
@@ -127,9 +128,11 @@ def default_stream(context: Context) -> int:
     stream = context.stand_in_stream
     if not ok(driver.cuEventCreate(new, driver.CU_EVENT_DISABLE_TIMING), "cuEventCreate"):
         return 0
-    result = driver.cuEventRecord(new.value, stream)
+    is_linked = ok(driver.cuEventRecord(new.value, stream), "cuEventRecord") and ok(
+        driver.cuStreamWaitEvent(stream, new.value, 0), "cuStreamWaitEvent"
+    )
     driver.cuEventDestroy(new.value)
-    return stream if ok(result, "cuEventRecord") else 0
+    return stream if is_linked else 0
 
 
 @helper

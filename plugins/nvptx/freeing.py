@@ -1,39 +1,50 @@
 """Freeing memory, and knowing when no kernel can still be using it.
 
-That takes a wait for the work on every stream of a context, and the driver's ways to wait differ. On an H100
-with driver 580:
+That takes a wait for the work on every stream of a context. Several of the driver's calls wait so, and they
+differ in what else they do. On an H100 with driver 580:
 
-=================== ============================= ====================================
-Call                Another thread's capture      Other threads' launches, meanwhile
-=================== ============================= ====================================
-`cuCtxSynchronize`  is spoilt, even if relaxed    go on
-`cuMemFree`         survives                      are held up
-`cuModuleUnload`    survives                      go on
-=================== ============================= ====================================
+================================ ========================== ===================================
+Call                             Another thread's capture   Other threads' launches, meanwhile
+================================ ========================== ===================================
+`cuCtxSynchronize`               is spoilt, even if relaxed go on
+`cuMemFree`, `cuModuleLoadData`  survives                   are held up
+`cuModuleUnload`                 survives                   go on
+================================ ========================== ===================================
 
-So we load an empty module, only to unload it. NVIDIA does not promise that this waits. The first use therefore
-tries it, and a driver that does not wait gets `cuCtxSynchronize`.
+So each GPU has a stock of empty modules, which are loaded only to be unloaded. NVIDIA does not promise that
+unloading waits. The first use therefore tries it, and a driver that does not wait gets `cuCtxSynchronize`.
 """
 
 import ctypes
+from typing import Annotated
 
 from offload.device.contract import DONE, FAILED, PINNED_MEMORY
-from offload.native import HalfWord, Struct, Text, Word, compiled, helper, local, static
+from offload.native import HalfWord, Struct, Text, Word, compiled, helper, libc, local, static
+from offload.native.waiting import now_ns
 from offload.transfer.blocks import HOST
 
 from . import driver
 from .contexts import enter, is_alive, leave, retain_primary
 from .driver import ok
-from .gpus import GPUS
+from .gpus import GPUS, MAX_GPUS
 
+_EMPTY_MODULE = ".version 6.0\n.target sm_50\n.address_size 64\n"
+FULL_STOCK, _LOW_STOCK = 256, 128  # each takes 35 us to load, and 8 KiB of host memory
+_IDLE_NS = 300_000  # if a call that waits for all work takes less, there was none
 _UNTRIED, _UNLOAD_WAITS, _UNLOAD_RETURNS_EARLY = range(3)
 _TRIAL_US = 3000
-_EMPTY_MODULE = ".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry nothing() { ret; }\n"
+
+
+class _Stock(Struct):
+    mutex: libc.Mutex  # never held during a driver call
+    count: int
+    modules: Annotated[list[int], FULL_STOCK]
 
 
 class _Fence(Struct):
     trial: int
     usleep: int  # its address
+    stocks: Annotated[list[_Stock], MAX_GPUS]
 
 
 FENCE = static(_Fence)
@@ -41,8 +52,44 @@ FENCE.usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value or 0
 
 
 @helper
-def _load(module: Word, image: Text) -> bool:
-    return ok(driver.cuModuleLoadData(module, image), "cuModuleLoadData")
+def _load(image: Text) -> int:
+    """A module in the current context, or 0."""
+    module = local(Word)
+    return module.value if ok(driver.cuModuleLoadData(module, image), "cuModuleLoadData") else 0
+
+
+@helper
+def _take(stock: _Stock) -> int:
+    libc.pthread_mutex_lock(stock.mutex)
+    module = stock.modules[stock.count - 1] if stock.count else 0
+    stock.count = max(stock.count - 1, 0)
+    libc.pthread_mutex_unlock(stock.mutex)
+    return module or _load(_EMPTY_MODULE)
+
+
+@compiled
+def _refill(stock: _Stock, is_urgent: bool) -> None:
+    """Unless it is urgent, this stops as soon as the GPU has work, since each load then holds up launches."""
+    while stock.count < FULL_STOCK:
+        began, module = now_ns(), _load(_EMPTY_MODULE)
+        libc.pthread_mutex_lock(stock.mutex)
+        is_kept = module != 0 and stock.count < FULL_STOCK
+        if is_kept:
+            stock.modules[stock.count] = module
+            stock.count += 1
+        libc.pthread_mutex_unlock(stock.mutex)
+        if module and not is_kept:  # another thread has filled it
+            driver.cuModuleUnload(module)
+        if not is_kept or not (is_urgent or now_ns() - began < _IDLE_NS):
+            return
+
+
+@compiled
+def fill_stock(ordinal: int) -> None:
+    entered = enter(GPUS.by_ordinal[ordinal].primary_context)
+    if entered:
+        _refill(FENCE.stocks[ordinal], True)
+        leave(entered, True)
 
 
 @helper
@@ -66,13 +113,17 @@ def _unload_as_trial(module: int) -> bool:
 
 
 @helper
-def _wait_for_current_context() -> bool:
-    module = local(Word)
-    if FENCE.trial != _UNLOAD_RETURNS_EARLY and _load(module, _EMPTY_MODULE):
-        if FENCE.trial == _UNLOAD_WAITS:
-            return ok(driver.cuModuleUnload(module.value), "cuModuleUnload")
-        if _unload_as_trial(module.value) and FENCE.trial == _UNLOAD_WAITS:
-            return True
+def _wait_for_current_context(stock: _Stock) -> bool:
+    module = 0 if FENCE.trial == _UNLOAD_RETURNS_EARLY else _take(stock)
+    if module and FENCE.trial == _UNLOAD_WAITS:
+        began = now_ns()
+        if not ok(driver.cuModuleUnload(module), "cuModuleUnload"):
+            return False
+        if stock.count == 0 or (stock.count < _LOW_STOCK and now_ns() - began < _IDLE_NS):
+            _refill(stock, stock.count == 0)
+        return True
+    if module and _unload_as_trial(module) and FENCE.trial == _UNLOAD_WAITS:
+        return True
     return ok(driver.cuCtxSynchronize(), "cuCtxSynchronize")
 
 
@@ -89,7 +140,7 @@ def _wait_for_gpu(ordinal: int) -> bool:
         if not is_active.value:
             return True
     entered = enter(context) if retain_primary(context, ordinal) else 0
-    return entered != 0 and leave(entered, _wait_for_current_context())
+    return entered != 0 and leave(entered, _wait_for_current_context(FENCE.stocks[ordinal]))
 
 
 @compiled

@@ -110,6 +110,7 @@ class NvptxPlugin(Plugin, MemoryManager, StreamManager):
         if not (gpu.context.handle or adopt(gpu.context, handle)):
             raise last_exception(f"opening GPU {ordinal}")
         load_rows_kernels(gpu)
+        freeing.fill_stock(ordinal)
         with contextlib.suppress(OffloadError):
             gpu.side_stream = gpu.side_stream or _new_stream(gpu.context)
         GPUS.last_opened = ordinal

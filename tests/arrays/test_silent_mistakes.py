@@ -149,7 +149,7 @@ def test_a_time_that_the_unit_cannot_hold_is_refused(value, dtype):
             for value in ("2020-01-01", "NaT", None, 5, datetime.datetime(2020, 1, 1, 0, 0, 1))
         ),
         *((value, "M8[D]") for value in ("2020", "2020-01-01T00", np.datetime64("3000-01"))),
-        *((value, "m8[s]") for value in (5, "5", datetime.timedelta(days=1), np.timedelta64("NaT"))),
+        *((value, "m8[s]") for value in (5, "5", datetime.timedelta(days=1), np.timedelta64("NaT", "D"))),
     ],
 )
 def test_any_other_time_is_taken(value, dtype):

@@ -38,8 +38,8 @@ _UNSAFE_IN_CAPTURE = {
     *("cuEventQuery", "cuEventSynchronize", "cuStreamQuery", "cuStreamSynchronize", "cuModuleLoadData"),
     *("cuMemAlloc", "cuMemAllocManaged", "cuMemHostAlloc", "cuMemFree", "cuMemFreeHost", "cuModuleUnload"),
 }
-# While another thread is freeing memory, these wait until it has finished.
-_HELD_UP_BY_FREEING = {"cuLaunchKernel", "cuEventRecord", "cuMemcpyAsync", "cuMemsetD8Async", "cuMemAlloc"}
+# While another thread is freeing memory or loading a module, these wait until it has finished.
+_HELD_UP = {"cuLaunchKernel", "cuEventRecord", "cuMemcpyAsync", "cuMemsetD8Async", "cuMemAlloc"}
 
 
 class FakeCuda(MemoryCalls):
@@ -89,7 +89,7 @@ class FakeCuda(MemoryCalls):
             self._spoil(
                 [each for context in self._contexts for each in context.captures()], CAPTURE_UNSUPPORTED
             )
-        while name in _HELD_UP_BY_FREEING and self._holding_up:
+        while name in _HELD_UP and self._holding_up:
             self._lock.wait(0.001)
 
     def _spoil(self, captures, error):
@@ -144,6 +144,13 @@ class FakeCuda(MemoryCalls):
             (each, each.mark()) for each in self._context().streams if not each.is_capturing
         ]:
             self._run_until(stream, mark)
+
+    def _wait_holding_up_others(self):
+        self._holding_up += 1
+        try:
+            self._wait_for_all_streams()
+        finally:
+            self._holding_up -= 1
 
     def _run_until(self, stream, mark):
         while not stream.advance(mark):
@@ -299,6 +306,7 @@ class FakeCuda(MemoryCalls):
     # Kernels
 
     def _cuModuleLoadData(self, out, image):
+        self._wait_holding_up_others()
         put(out, self._handle((self._context(), ctypes.string_at(image).decode())))
 
     def _cuModuleUnload(self, module):

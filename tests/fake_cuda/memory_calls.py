@@ -22,11 +22,7 @@ class MemoryCalls:
     def _release(self, address, kinds):
         region = self.memory.find(address)
         require(region and region.start == address and region.kind in kinds)
-        self._holding_up += 1
-        try:
-            self._wait_for_all_streams()
-        finally:
-            self._holding_up -= 1
+        self._wait_holding_up_others()
         self.memory.remove(region)
 
     def _cuMemGetInfo(self, free, total):

@@ -273,7 +273,7 @@ def test_the_allocator_is_never_told_of_a_stream_that_may_be_destroyed(torch_on_
 
 
 def test_a_pinned_storage_that_is_resized_under_a_stream_is_an_error(torch_on_gpu):
-    src, dst = torch_on_gpu.full((COUNT,), 3.0).pin_memory(), offload.empty(COUNT, "f4", device=GPU)
+    src, dst = torch_on_gpu.full((COUNT,), 3.0, pin_memory=True), offload.empty(COUNT, "f4", device=GPU)
     with offload.Queue(stream=(stream := new_stream())) as queue:
         with stalled(stream):
             event = queue.copy(dst, src)
@@ -283,7 +283,7 @@ def test_a_pinned_storage_that_is_resized_under_a_stream_is_an_error(torch_on_gp
 
 
 def test_a_storage_may_be_resized_once_its_copy_is_known_to_be_over(torch_on_gpu):
-    src, dst = torch_on_gpu.full((COUNT,), 3.0).pin_memory(), offload.empty(COUNT, "f4", device=GPU)
+    src, dst = torch_on_gpu.full((COUNT,), 3.0, pin_memory=True), offload.empty(COUNT, "f4", device=GPU)
     with offload.Queue(GPU) as queue:
         assert eventually(queue.copy(dst, src).done)
         src.untyped_storage().resize_(0)
