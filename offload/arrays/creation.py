@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,11 +110,10 @@ def empty(
     lengths: Any = (shape,) if type(shape) is int or not np.iterable(shape) else shape
     # Equal dtypes can differ in their metadata, so only the plain ones can serve as a key.
     is_plain = isinstance(dtype, (str, type)) or getattr(dtype, "isbuiltin", 0) == 1
+    check: Callable[..., _Recipe] = _known_recipe if is_plain else _check_recipe
     return _new(
         "empty",
-        (_known_recipe if is_plain else _check_recipe)(
-            number, kind, order, dtype, *map(operator.index, lengths)
-        ),
+        check(number, kind, order, dtype, *map(operator.index, lengths)),
     )
 
 

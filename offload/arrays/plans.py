@@ -88,7 +88,7 @@ class _Prepared:
                 elif isinstance(operand, Operand) and reader_for(kind) not in (read_own, read_cupy):
                     others[id(array)] = array, operand
         self._others, self._tensor_operands = list(others.values()), list(tensors.values())
-        self._tensors = tuple(operand.owner for operand in self._tensor_operands)
+        self._tensors: tuple[Any, ...] = tuple(operand.owner for operand in self._tensor_operands)
         self._written = tuple(dst.owner for dst, _ in self._described if type(dst) is TensorOperand)
         self._fingerprint = fingerprint(self._tensors) if tensors else None
         storages = [tensor.untyped_storage() for tensor in self._tensors]

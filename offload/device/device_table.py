@@ -4,6 +4,7 @@ import os
 from typing import Annotated
 
 from ..core import settings
+from ..core.cores import usable_core_count
 from ..core.errors import recording_failure
 from ..core.threads import choose_affinity
 from ..hostcopy.pool import POOL
@@ -42,7 +43,7 @@ def require_open(device: int) -> None:
             return
         if target.number != device:  # the host's other number
             require_open(target.number)
-        POOL.size = settings.thread_count()
+        POOL.size, POOL.cores = settings.thread_count(), usable_core_count()
         choose_affinity()
         entry.operations = target.plugin.open(target.ordinal)
         entry.device, entry.ordinal, entry.space = target.number, target.ordinal, target.space

@@ -106,11 +106,10 @@ def _make_all_ready(line: LinkedList) -> None:
 
 @compiled
 def _serve(backlog: Backlog) -> bool:
-    """Try the first Task of a Backlog in the `ready` line. True means that the caller must line it up again.
+    """Try the first Task of a Backlog that has left the `ready` line. True means that the caller must line it up again.
 
     The caller holds the mutex, which is released meanwhile.
     """
-    unlink(backlog.link)
     task = first_task(backlog)
     libc.pthread_mutex_unlock(_WORKERS.mutex)
     core = mark_core()
@@ -139,25 +138,25 @@ def _poll_if_due() -> None:
 
 @compiled
 def _work(unused: int) -> int:
-    last_busy, has_just_worked = now_ns(), False
+    last_busy, expects_more = now_ns(), False
     libc.pthread_mutex_lock(_WORKERS.mutex)
     while _WORKERS.ready.length or _WORKERS.polled.length or now_ns() - last_busy < _IDLE_NS:
         _poll_if_due()
         if _WORKERS.ready.length:
             backlog = at(Backlog, first_owner(_WORKERS.ready))
+            unlink(backlog.link)
             _WORKERS.idle -= 1
             if _serve(backlog):  # it goes to the back, and this thread is about to look there: none need wake
                 append(_WORKERS.ready, backlog.link, address_of(backlog))
             _WORKERS.idle += 1
-            last_busy, has_just_worked = now_ns(), True
+            last_busy, expects_more = now_ns(), True
             continue
         is_polling = _WORKERS.polled.length != 0
         libc.pthread_mutex_unlock(_WORKERS.mutex)
-        if has_just_worked and not is_polling:
-            try_to_take(_WORKERS.wake_up, _NAP_NS)
+        if expects_more and not is_polling:
+            expects_more = try_to_take(_WORKERS.wake_up, _NAP_NS)
         else:
-            take_within(_WORKERS.wake_up, _POLL_NS if is_polling else _NAP_NS)
-        has_just_worked = False
+            expects_more = take_within(_WORKERS.wake_up, _POLL_NS if is_polling else _NAP_NS)
         libc.pthread_mutex_lock(_WORKERS.mutex)
     _WORKERS.count -= 1
     _WORKERS.idle -= 1
@@ -188,20 +187,25 @@ def is_empty(backlog: Backlog) -> bool:
 
 
 @helper
+def _is_worth_helping(backlog: Backlog, awaited: Task) -> bool:
+    return atomic_load(awaited.state) == WAITING and first_task(backlog).is_brief != 0
+
+
+@helper
 def help_towards(backlog: Backlog, awaited: Task) -> None:
     """Start the brief Tasks up to `awaited` on this thread, which would otherwise only wait for a worker.
 
     On a busy machine, it can take milliseconds for a worker that was woken to get a core.
     """
     libc.pthread_mutex_lock(_WORKERS.mutex)
-    while (
-        atomic_load(awaited.state) == WAITING
-        and backlog.link.list == address_of(_WORKERS.ready)
-        and first_task(backlog).is_brief
-    ):
-        if _serve(backlog):
+    if backlog.link.list == address_of(_WORKERS.ready) and _is_worth_helping(backlog, awaited):
+        unlink(backlog.link)
+        has_more = _serve(backlog)
+        while has_more and _is_worth_helping(backlog, awaited):
+            has_more = _serve(backlog)
+        if has_more:
             _make_ready(backlog)
-        elif _WORKERS.count == 0:  # the Backlog may now be in the `polled` line, which somebody must visit
+        elif _WORKERS.polled.length and _WORKERS.count == 0:
             _add_worker()
     libc.pthread_mutex_unlock(_WORKERS.mutex)
 

@@ -39,6 +39,7 @@ from ..native.waiting import (
     spin_once,
     start_spin,
     unmark_core,
+    want_all_cores,
 )
 
 # Waking a thread is a system call. So that the caller need not make them all, each thread wakes this many.
@@ -57,6 +58,7 @@ class _ThreadState(Struct):
 
 class _Pool(Struct):
     size: int  # threads that a job may use, the caller included
+    cores: int  # that the process may use
     workers: int
     function: int
     job: int
@@ -158,6 +160,7 @@ def share_out(function: int, job: int, pieces: int, threads: int) -> None:
 
     core = mark_core()
     own_marks = count_marks()  # a queue's worker has marked its core once already
+    want_all_cores(threads >= POOL.cores)
     POOL.function, POOL.job, POOL.threads = function, job, threads
     for number in range(threads):
         POOL.states[number].next_piece[0] = pieces * number // threads
@@ -172,5 +175,6 @@ def share_out(function: int, job: int, pieces: int, threads: int) -> None:
     start_spin(spin)
     while atomic_load(POOL.readers):
         back_off(spin, own_marks)
+    want_all_cores(False)
     unmark_core(core)
     atomic_store(POOL.is_taken, 0)

@@ -13,7 +13,7 @@ from typing import Annotated
 from . import libc
 from .cpython import holds_gil, release_gil, restore_gil
 from .functions import helper
-from .instructions import atomic_add, atomic_load, spin_hint
+from .instructions import atomic_add, atomic_load, atomic_store, spin_hint
 from .structs import Atomic, Struct, local, size_of, static
 
 _LINGER_NS = 300_000
@@ -27,6 +27,8 @@ class _Core(Struct):
 
 
 class _Cores(Struct):
+    are_all_wanted: Atomic  # by the threads that share out a copy
+    padding: Annotated[list[int], 15]
     by_number: Annotated[list[_Core], _CORES]
 
 
@@ -60,6 +62,12 @@ def unmark_core(core: int) -> None:
 def count_marks() -> int:
     """Those on the core that this thread is running on."""
     return atomic_load(_MARKED.by_number[libc.sched_getcpu() % _CORES].marks)
+
+
+@helper
+def want_all_cores(is_wanted: bool) -> None:
+    """While they are, a thread that waits for a semaphore sleeps, to leave its core to one that is waking."""
+    atomic_store(_MARKED.are_all_wanted, is_wanted)
 
 
 @helper
@@ -109,7 +117,7 @@ def try_to_take(semaphore: libc.Semaphore, duration: int = _NAP_NS) -> bool:
     spin = local(Spin)
     start_spin(spin)
     while libc.sem_trywait(semaphore) != 0:
-        if not spin_once(spin):
+        if atomic_load(_MARKED.are_all_wanted) or not spin_once(spin):
             return take_within(semaphore, duration)
     return True
 
