@@ -125,7 +125,8 @@ def time_busy_machine(device):
             )
             ours, theirs = ([time_us(call) for _ in range(1005)][5:] for call in calls)
             label = f"queued copy and wait, busy cores, {nbytes} B to device {device}"
-            detail = f"median {np.median(ours):.1f} us, mean {np.mean(ours):.1f}; the pool's {np.median(theirs):.1f}, {np.mean(theirs):.1f}"
+            detail = f"median {np.median(ours):.1f} us, mean {np.mean(ours):.1f}; "
+            detail += f"the pool's {np.median(theirs):.1f}, {np.mean(theirs):.1f}"
             print_target(f"{label} ({detail})", np.mean(ours) / np.mean(theirs), most=3)
 
 

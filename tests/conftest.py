@@ -9,7 +9,7 @@ import machine
 import pytest
 
 from offload.hostcopy.tuning import HOST_TUNING
-from offload_plugins.nvptx import routes
+from offload_plugins.nvptx import freeing, routes
 from offload_plugins.nvptx.tuning import TUNING
 
 pytest_plugins = ["libraries"]
@@ -26,6 +26,8 @@ def pytest_report_header():
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_running():
+    if 0 < freeing.FENCE.stocks[0].count < freeing.FULL_STOCK - 8:
+        freeing.fill_stock(0)  # in the middle of a test, that could hold up launches behind a gate
     yield
     assert not machine.FAKE or machine.FAKE.pending_work() == 0
 

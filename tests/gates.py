@@ -7,7 +7,7 @@ import time
 from machine import GPU, OPAQUE_PLUGIN, cuda
 
 import offload
-from offload.device import cache
+from offload.device import reclaimer
 from offload.native import Word, libc
 
 _PATIENCE = 8  # seconds; a test that waits for its own gate then fails rather than hangs
@@ -30,7 +30,7 @@ def new_stream(is_blocking=False):
 
 @contextlib.contextmanager
 def _closed(let_go, briefly=False):
-    """With `briefly` it soon opens by itself, for a block that must wait. One that does not gets there first."""
+    """With `briefly` it soon opens by itself, for a block that must wait; if not, that gets there first."""
     timer = threading.Timer(_MOMENT if briefly else _PATIENCE, let_go)
     timer.start()
     try:
@@ -62,11 +62,11 @@ def unrelated_kernel():
 
 @contextlib.contextmanager
 def paused_reclaimer():
-    libc.pthread_mutex_lock(cache._CACHE.reclaiming)
+    libc.pthread_mutex_lock(reclaimer.RECLAIMER.mutex)
     try:
         yield
     finally:
-        libc.pthread_mutex_unlock(cache._CACHE.reclaiming)
+        libc.pthread_mutex_unlock(reclaimer.RECLAIMER.mutex)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,15 @@
 """Ctrl-C at any moment arrives as KeyboardInterrupt, and leaves everything usable."""
 
+import _thread
 import itertools
 import linecache
 import sys
+import threading
 
 import numpy as np
 import pytest
-from machine import DEVICES, FAKE
+from gates import stalled
+from machine import DEVICES, FAKE, GPU
 
 import offload
 from offload.native import finaliser, prepare_finalisers
@@ -20,8 +23,9 @@ _STORM = """
     there, queue = offload.to_device(a, device=device), offload.Queue(device)
 
     def mapping():
-        with offload.target_data(tofrom=[a], to=[b], device=device), offload.target_data(to=[a[:9]], device=device):
-            offload.copy(offload.mapped(a, device), offload.mapped(b, device))
+        with offload.target_data(tofrom=[a], to=[b], device=device):
+            with offload.target_data(to=[a[:9]], device=device):
+                offload.copy(offload.mapped(a, device), offload.mapped(b, device))
 
     def queues():
         queue.copy(there, b, depends_on=offload.Queue(device).fill(there, 2)).wait()
@@ -46,7 +50,7 @@ _STORM = """
                 step()
             faults["lost"] += 1
         except KeyboardInterrupt:
-            faults["mapped"] += offload.omp_target_is_present(a, device) + offload.omp_target_is_present(b, device)
+            faults["mapped"] += sum(offload.omp_target_is_present(each, device) for each in (a, b))
         machine.raw_cuda("cuCtxGetCurrent", context)
         faults["context"] += context.value != 0
     step()
@@ -112,3 +116,14 @@ def test_a_finaliser_finishes_its_work_and_passes_the_interruption_on():
         for _ in range(1000):
             pass
     assert tries == [0, 1]
+
+
+@pytest.mark.skipif(FAKE is not None, reason="the signal could land inside the fake driver")
+def test_a_wait_for_a_small_copy_behind_a_kernel_can_be_interrupted():
+    there, result = offload.to_device(np.arange(8), device=GPU), np.zeros(8, int)
+    with offload.Queue(GPU) as queue:
+        queue.copy(result, there).wait()
+        with stalled(0), pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, _thread.interrupt_main).start()
+            queue.copy(result, there[::-1]).wait()
+    assert result[0] == 7

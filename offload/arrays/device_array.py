@@ -202,7 +202,7 @@ class DeviceArray(OwnArray):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """It waits for our queued work on the array, so `stream` need not; unless that is -1, which says not to."""
+        """It waits for our queued work on the array, so that `stream` need not; but not if that is -1."""
         operand, device = self._operand, self.__dlpack_device__()
         wanted = device if dl_device is None else (operator.index(dl_device[0]), dl_device[1])
         if wanted != device and (copy is False or wanted != (DLPACK_CPU, 0)):

@@ -53,7 +53,7 @@ def cpu_quota(root: Path = Path("/")) -> float:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or "cpu" in controllers.split(","):
-                # In a container, the mount point is the container's own group, and the longer paths are absent.
+                # In a container the mount point is the container's own group, and longer paths are absent.
                 group = Path(name.lstrip("/"))
                 mount = root / "sys/fs/cgroup" / controllers
                 quotas += [_quota_in(mount / each) for each in (group, *group.parents)]

@@ -68,7 +68,7 @@ class _FailureKey(Word):
 
 
 class _UnclaimedReport(Struct):
-    """The latest failure on a thread of a `prange` loop. Nothing tells us which Python thread ran that loop."""
+    """The latest failure on a thread of a `prange` loop. Nothing says which Python thread ran that."""
 
     mutex: libc.Mutex
     is_set: bool

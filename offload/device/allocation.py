@@ -20,22 +20,22 @@ from ..native import (
 )
 from ..transfer.blocks import HOST
 from ..transfer.layouts import SIZE_LIMIT
-from . import allocation_table, cache, registry
+from . import allocation_table, cache, reclaimer, registry
 from .contract import DEVICE_MEMORY, DONE, PINNED_MEMORY, MemoryManager
 from .device_table import entry_of, require_open
 from .registry import Target
 
 # Called when an allocation has failed, before it is tried again. Queued work keeps its arrays alive after the
 # program has dropped them, so the queues add a function that waits for that work, which drops such arrays.
-reclaimers: list[Callable[[], None]] = []
+before_second_try: list[Callable[[], None]] = []
 
-_drop, _reclaim = with_gil(cache.drop), without_gil(cache.reclaim)
+_drop, _reclaim = with_gil(cache.drop), without_gil(reclaimer.reclaim)
 _take = with_gil(cache.take, undone_by=_drop)
 
 
 def trim() -> None:
     """Free the GPU and pinned memory of all dropped arrays now. It waits for the GPU, if there is any."""
-    if cache.has_started():
+    if reclaimer.has_started():
         _reclaim(False)
 
 
@@ -46,8 +46,8 @@ def _with_second_try(target: Target, allocate: Callable[[], None]) -> None:
         allocate()
         return
     except MemoryError:
-        for reclaim in reclaimers:
-            reclaim()
+        for let_go in before_second_try:
+            let_go()
         trim()
     allocate()
 
@@ -124,7 +124,7 @@ def _allocate_after_miss(
     if outcome == cache.SETTLING and memory.kind == PINNED_MEMORY:
         outcome = cache.take_soon(memory)
     if outcome != cache.TAKEN:
-        cache.start_reclaimer()
+        reclaimer.start()
         arguments = Word.from_buffer(memory), target.ordinal, memory.nbytes, memory.kind
         _with_second_try(target, lambda: manager.allocate_into(*arguments))
 
@@ -143,7 +143,7 @@ def new_allocation(target: Target, nbytes: int, kind: int = DEVICE_MEMORY) -> Al
 
 
 def share(owner: object) -> None:
-    """Note that somebody else is given the address of an array with this owner, and so may run kernels on it."""
+    """Note that somebody else is given an address in this owner's memory, and may run kernels on it."""
     if isinstance(owner, CachedAllocation):
         owner.is_shared = True
 

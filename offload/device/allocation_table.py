@@ -54,7 +54,7 @@ def _count_up_to(space: int, address: int) -> int:
 
 @builtin
 def add(space: int, start: int, nbytes: int, device: int) -> bool:
-    """False means that the table could not grow. It keeps the GIL, so that no fork finds the table half moved."""
+    """False means that the table could not grow. It keeps the GIL, so no fork finds the table half moved."""
     libc.pthread_mutex_lock(_TABLE.mutex)
     if _TABLE.count == _TABLE.capacity:
         grown = libc.realloc(_TABLE.allocations, (2 * _TABLE.count + 64) * size_of(_Allocation))

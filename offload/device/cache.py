@@ -2,32 +2,23 @@
 
 Dropping an array only puts its memory in a list. It moves on from there:
 
-    shared: others had the address ---> unsettled --(all earlier work has finished)--> reusable --> taken again
-    not shared: only we have used it ------------------------------------------------> reusable --> freed
+    shared: others had the address --> unsettled --(earlier work has finished)--> reusable --> taken again
+    not shared: only we have used it -------------------------------------------> reusable --> or freed
 
 A kernel on any stream may still be using shared memory, whereas our own work keeps its arrays alive. Waiting
-for those kernels, and freeing what is beyond the bounds, are the jobs of one native thread, the *reclaimer*.
+for those kernels, and freeing what is beyond the bounds, are the jobs of `reclaimer`.
 
 Nothing waits, and no Python runs, under the mutex. So a finaliser can take it at any moment, on any thread.
 """
 
-import atexit
 import os
-import warnings
 
-from ..core.errors import last_exception
 from ..core.lists import Link, LinkedList, append, first_owner, unlink
-from ..core.threads import start_thread
 from ..native import (
-    Atomic,
     Struct,
     address_of,
     at,
-    atomic_add,
-    atomic_load,
-    atomic_store,
     call,
-    callback,
     compiled,
     copy_struct,
     helper,
@@ -36,7 +27,7 @@ from ..native import (
     size_of,
     static,
 )
-from ..native.waiting import Spin, back_off, now_ns, sleep_ns, sleep_until_taken, start_spin, take_within
+from ..native.waiting import Spin, back_off, now_ns, sleep_until_taken, start_spin
 from ..transfer.blocks import HOST
 from ..transfer.intervals import Interval, IntervalTree, find_meeting, insert, remove
 from .contract import DONE, MANAGED_MEMORY
@@ -49,18 +40,6 @@ _MOST_OVERDRAFT = 1 << 30
 _LEAST_CHARGE = 1 << 20  # for each allocation, which bounds their number too
 # Pinning takes about 0.4 ns a byte. Waiting a small part of that for memory to settle is the better bet.
 _BYTES_PER_NS_OF_WAIT, _LONGEST_WAIT_NS = 16, 2_000_000
-
-# Settling costs the driver's time, so it is put off until somebody wants the memory, or there is this much.
-_WORTH_SETTLING_BYTES, _WORTH_SETTLING_COUNT, _WORTH_SETTLING_NS = 16 << 20, 32, 50_000_000
-
-_ROUND_NS = 400_000
-_LONGEST_NAP_NS = 100_000_000
-_AWAKE_NS = (
-    100_000_000  # for so long after its last work it keeps looking, which spares each drop a system call
-)
-_IDLE_DEVICE_NS = 500_000  # if waiting for all its work takes less, a device had none
-_PATIENCE_NS, _PATIENCE_ROUNDS = 1_000_000_000, 3  # for a device to be idle
-_EXIT_NS = 2_000_000_000
 
 TAKEN, MISSING, SETTLING, OVERDRAWN = range(4)  # what `take` returns
 
@@ -91,33 +70,30 @@ class _Cache(Struct):
     reusable_bytes: int
     all_bytes: int
     overdraft: int
-
-    reclaiming: libc.Mutex  # held while memory is settled or freed
-    wake_up: libc.Semaphore
-    has_reclaimer: bool
-    is_asleep: bool
-    is_in_driver: Atomic
-    is_exiting: Atomic
-    surplus_since: int
-    surplus_rounds: int
+    wake_up: libc.Semaphore  # the reclaimer's
+    is_asleep: bool  # it will not look again unless it is woken
 
 
-_CACHE = static(_Cache)
-os.register_at_fork(after_in_child=lambda: libc.memset(_CACHE, 0, size_of(_Cache)))
+CACHE = static(_Cache)
 
 
-def has_started() -> bool:
-    return bool(_CACHE.has_reclaimer)
+def _reset() -> None:
+    libc.memset(CACHE, 0, size_of(_Cache))
+    libc.sem_init(CACHE.wake_up, 0, 0)
+
+
+_reset()
+os.register_at_fork(after_in_child=_reset)
 
 
 @helper
 def is_dropped(address: int) -> bool:
     """The driver takes such memory for live, but to the program it has been freed."""
-    if not _CACHE.by_address.root:
+    if not CACHE.by_address.root:
         return False
-    libc.pthread_mutex_lock(_CACHE.mutex)
-    found = find_meeting(_CACHE.by_address, address, address)
-    libc.pthread_mutex_unlock(_CACHE.mutex)
+    libc.pthread_mutex_lock(CACHE.mutex)
+    found = find_meeting(CACHE.by_address, address, address)
+    libc.pthread_mutex_unlock(CACHE.mutex)
     return found != 0
 
 
@@ -125,53 +101,41 @@ def is_dropped(address: int) -> bool:
 def _shelve(dropped: _Dropped) -> None:
     """Put settled memory in its list."""
     if dropped.may_be_reused and dropped.memory.nbytes <= MOST_BYTES:
-        append(_CACHE.reusable, dropped.link, address_of(dropped))
-        _CACHE.reusable_bytes += dropped.memory.nbytes
+        append(CACHE.reusable, dropped.link, address_of(dropped))
+        CACHE.reusable_bytes += dropped.memory.nbytes
     else:
-        append(_CACHE.surplus, dropped.link, address_of(dropped))
+        append(CACHE.surplus, dropped.link, address_of(dropped))
 
 
 @compiled
 def _withdraw(memory: Memory, dropped: _Dropped) -> None:
     copy_struct(memory, dropped.memory)
-    if dropped.link.list == address_of(_CACHE.reusable):
-        _CACHE.reusable_bytes -= memory.nbytes
-    _CACHE.all_bytes -= memory.nbytes
+    if dropped.link.list == address_of(CACHE.reusable):
+        CACHE.reusable_bytes -= memory.nbytes
+    CACHE.all_bytes -= memory.nbytes
     unlink(dropped.link)
-    remove(_CACHE.by_address, dropped.interval)
+    remove(CACHE.by_address, dropped.interval)
     libc.free(dropped)
 
 
 @helper
 def _next_to_free(keeps_some: bool) -> int:
     """The address of a _Dropped, or 0."""
-    if _CACHE.surplus.length:
-        return first_owner(_CACHE.surplus)
-    is_over = _CACHE.reusable_bytes > MOST_BYTES or _CACHE.reusable.length > MOST_ALLOCATIONS
-    return first_owner(_CACHE.reusable) if _CACHE.reusable.length and (is_over or not keeps_some) else 0
+    if CACHE.surplus.length:
+        return first_owner(CACHE.surplus)
+    is_over = CACHE.reusable_bytes > MOST_BYTES or CACHE.reusable.length > MOST_ALLOCATIONS
+    return first_owner(CACHE.reusable) if CACHE.reusable.length and (is_over or not keeps_some) else 0
 
 
 @helper
 def _has_work() -> bool:
-    return _CACHE.unsettled.length != 0 or _next_to_free(True) != 0
-
-
-@callback
-def _warn_of_failure(unused: int) -> None:
-    warnings.warn(str(last_exception("memory could not be freed")), RuntimeWarning, stacklevel=1)
-
-
-@helper
-def _free(memory: Memory) -> None:
-    entry = entry_of(memory.device)
-    if call(entry.operations.memory.free, memory.address, entry.ordinal, memory.kind) != DONE:
-        _warn_of_failure(0)
+    return CACHE.unsettled.length != 0 or _next_to_free(True) != 0
 
 
 @compiled
 def drop(memory: Memory) -> None:
-    """Take over the memory, if there is any. At exit, and in a forked child, the system will free it."""
-    if not memory.address or atomic_load(_CACHE.is_exiting) or not is_open(memory.device):
+    """Take over the memory, if there is any. In a forked child it is only the parent's."""
+    if not memory.address or not is_open(memory.device):
         return
     address = libc.malloc(size_of(_Dropped))
     if not address:
@@ -180,19 +144,20 @@ def drop(memory: Memory) -> None:
     copy_struct(dropped.memory, memory)
     # The advice that its user gave the driver about managed memory would stick to the next array.
     dropped.may_be_reused, memory.address = memory.kind != MANAGED_MEMORY, 0
-    libc.pthread_mutex_lock(_CACHE.mutex)
-    insert(_CACHE.by_address, dropped.interval, start, start + memory.nbytes - 1, address)
-    _CACHE.all_bytes += memory.nbytes
+    libc.pthread_mutex_lock(CACHE.mutex)
+    insert(CACHE.by_address, dropped.interval, start, start + memory.nbytes - 1, address)
+    CACHE.all_bytes += memory.nbytes
     if memory.is_shared:
-        append(_CACHE.unsettled, dropped.link, address)
-        _CACHE.unsettled_bytes += memory.nbytes
+        append(CACHE.unsettled, dropped.link, address)
+        CACHE.unsettled_bytes += memory.nbytes
     else:
         _shelve(dropped)
-    must_wake = _CACHE.is_asleep != 0 and _has_work()
-    _CACHE.is_asleep = _CACHE.is_asleep and not must_wake
-    libc.pthread_mutex_unlock(_CACHE.mutex)
+    # Another library may be about to need a large array's memory, so that does not wait for the next round.
+    must_wake = (CACHE.is_asleep != 0 and _has_work()) or memory.nbytes > MOST_BYTES
+    CACHE.is_asleep = CACHE.is_asleep and not must_wake
+    libc.pthread_mutex_unlock(CACHE.mutex)
     if must_wake:
-        libc.sem_post(_CACHE.wake_up)
+        libc.sem_post(CACHE.wake_up)
 
 
 @helper
@@ -211,11 +176,11 @@ def _find_match(members: LinkedList, wanted: Memory) -> int:
 @helper
 def _is_overdrawn(nbytes: int) -> bool:
     """Count a new allocation against the overdraft."""
-    count = _CACHE.unsettled.length + _CACHE.reusable.length + _CACHE.surplus.length
-    is_beyond_bounds = _CACHE.all_bytes > MOST_BYTES or count > MOST_ALLOCATIONS
-    is_overdrawn = is_beyond_bounds and _CACHE.overdraft >= _MOST_OVERDRAFT
-    _CACHE.overdraft = (
-        _CACHE.overdraft + max(nbytes, _LEAST_CHARGE) if is_beyond_bounds and not is_overdrawn else 0
+    count = CACHE.unsettled.length + CACHE.reusable.length + CACHE.surplus.length
+    is_beyond_bounds = CACHE.all_bytes > MOST_BYTES or count > MOST_ALLOCATIONS
+    is_overdrawn = is_beyond_bounds and CACHE.overdraft >= _MOST_OVERDRAFT
+    CACHE.overdraft = (
+        CACHE.overdraft + max(nbytes, _LEAST_CHARGE) if is_beyond_bounds and not is_overdrawn else 0
     )
     return is_overdrawn
 
@@ -223,12 +188,12 @@ def _is_overdrawn(nbytes: int) -> bool:
 @compiled
 def _take_if_settled(wanted: Memory) -> bool:
     found = local(Memory)
-    libc.pthread_mutex_lock(_CACHE.mutex)
-    match = _find_match(_CACHE.reusable, wanted) or _find_match(_CACHE.surplus, wanted)
+    libc.pthread_mutex_lock(CACHE.mutex)
+    match = _find_match(CACHE.reusable, wanted) or _find_match(CACHE.surplus, wanted)
     if match:
         _withdraw(found, at(_Dropped, match))
         wanted.address = found.address
-    libc.pthread_mutex_unlock(_CACHE.mutex)
+    libc.pthread_mutex_unlock(CACHE.mutex)
     return match != 0
 
 
@@ -243,14 +208,14 @@ def take(wanted: Memory) -> int:
         return MISSING
     if _take_if_settled(wanted):
         return TAKEN
-    libc.pthread_mutex_lock(_CACHE.mutex)
-    is_overdrawn, is_settling = _is_overdrawn(wanted.nbytes), _find_match(_CACHE.unsettled, wanted) != 0
-    libc.pthread_mutex_unlock(_CACHE.mutex)
+    libc.pthread_mutex_lock(CACHE.mutex)
+    is_overdrawn, is_settling = _is_overdrawn(wanted.nbytes), _find_match(CACHE.unsettled, wanted) != 0
+    libc.pthread_mutex_unlock(CACHE.mutex)
     if is_settling:
-        _CACHE.is_wanted = True
-        libc.sem_post(_CACHE.wake_up)
+        CACHE.is_wanted = True
+        libc.sem_post(CACHE.wake_up)
     # While there is room, a new allocation is better: with one more in rotation, the next need not wait.
-    is_full = _CACHE.all_bytes + wanted.nbytes > MOST_BYTES
+    is_full = CACHE.all_bytes + wanted.nbytes > MOST_BYTES
     return OVERDRAWN if is_overdrawn else SETTLING if is_settling and is_full else MISSING
 
 
@@ -266,147 +231,57 @@ def take_soon(wanted: Memory) -> int:
     return TAKEN
 
 
-@compiled
-def _settle() -> None:
-    """Wait for the work that may use what is unsettled now. Memory that is dropped meanwhile stays so."""
-    libc.pthread_mutex_lock(_CACHE.mutex)
-    count, _CACHE.is_wanted = _CACHE.unsettled.length, False
-    device = at(_Dropped, first_owner(_CACHE.unsettled)).memory.device if count else HOST
-    libc.pthread_mutex_unlock(_CACHE.mutex)
-    # Another GPU's kernels can reach the memory too, so this is about all of them.
-    is_settled = count == 0 or call(entry_of(device).operations.memory.wait_for_all_work, HOST) == DONE
-    libc.pthread_mutex_lock(_CACHE.mutex)
-    for _ in range(count):
-        dropped = at(_Dropped, first_owner(_CACHE.unsettled))
-        unlink(dropped.link)
-        _CACHE.unsettled_bytes -= dropped.memory.nbytes
-        dropped.may_be_reused = dropped.may_be_reused and is_settled
-        _shelve(dropped)
-    libc.pthread_mutex_unlock(_CACHE.mutex)
-
-
-@compiled
-def _free_next(keeps_some: bool) -> bool:
-    """False means that there was nothing to free."""
-    memory = local(Memory)
-    libc.pthread_mutex_lock(_CACHE.mutex)
-    dropped = _next_to_free(keeps_some)
-    if dropped:
-        _withdraw(memory, at(_Dropped, dropped))
-    libc.pthread_mutex_unlock(_CACHE.mutex)
-    if dropped:
-        _free(memory)
-    return dropped != 0
-
-
-@compiled
-def reclaim(keeps_some: bool) -> None:
-    """Free what is beyond the cache's bounds, or else all of it. That waits for the devices."""
-    libc.pthread_mutex_lock(_CACHE.reclaiming)
-    _settle()
-    for _ in range(_CACHE.surplus.length + _CACHE.reusable.length):
-        _free_next(keeps_some)
-    libc.pthread_mutex_unlock(_CACHE.reclaiming)
+@helper
+def count_unsettled(oldest: Memory) -> int:
+    """If there is any, `oldest` describes the first. The caller goes on to settle that many."""
+    libc.pthread_mutex_lock(CACHE.mutex)
+    count, CACHE.is_wanted = CACHE.unsettled.length, False
+    if count:
+        copy_struct(oldest, at(_Dropped, first_owner(CACHE.unsettled)).memory)
+    libc.pthread_mutex_unlock(CACHE.mutex)
+    return count
 
 
 @helper
-def _device_with_surplus() -> int:
-    libc.pthread_mutex_lock(_CACHE.mutex)
+def mark_settled(count: int, is_certain: bool) -> None:
+    """If the wait has failed, the memory can only be freed."""
+    libc.pthread_mutex_lock(CACHE.mutex)
+    for _ in range(count):
+        dropped = at(_Dropped, first_owner(CACHE.unsettled))
+        unlink(dropped.link)
+        CACHE.unsettled_bytes -= dropped.memory.nbytes
+        dropped.may_be_reused = dropped.may_be_reused and is_certain
+        _shelve(dropped)
+    libc.pthread_mutex_unlock(CACHE.mutex)
+
+
+@helper
+def withdraw_surplus(memory: Memory, keeps_some: bool) -> bool:
+    """Hand over the next memory to free, if any. Without `keeps_some`, all that is settled counts."""
+    libc.pthread_mutex_lock(CACHE.mutex)
+    dropped = _next_to_free(keeps_some)
+    if dropped:
+        _withdraw(memory, at(_Dropped, dropped))
+    libc.pthread_mutex_unlock(CACHE.mutex)
+    return dropped != 0
+
+
+@helper
+def device_with_surplus() -> int:
+    """That of the next memory to free, or HOST."""
+    libc.pthread_mutex_lock(CACHE.mutex)
     dropped = _next_to_free(True)
     device = at(_Dropped, dropped).memory.device if dropped else HOST
-    libc.pthread_mutex_unlock(_CACHE.mutex)
+    libc.pthread_mutex_unlock(CACHE.mutex)
     return device
 
 
 @helper
-def _is_idle(device: int) -> bool:
-    entry, began = entry_of(device), now_ns()
-    call(entry.operations.memory.wait_for_all_work, entry.ordinal)
-    return now_ns() - began < _IDLE_DEVICE_NS
-
-
-@helper
-def _free_surplus_politely() -> None:
-    """While the driver frees memory, it waits for every kernel, and no other thread can launch one.
-
-    So this frees when the device is idle. If that never happens, it goes ahead about once a second.
-    """
-    if not _CACHE.surplus_rounds:
-        _CACHE.surplus_since = now_ns()
-    is_overdue = _CACHE.surplus_rounds >= _PATIENCE_ROUNDS and now_ns() - _CACHE.surplus_since > _PATIENCE_NS
-    _CACHE.surplus_rounds += 1
-    idle_device = HOST
-    while not atomic_load(_CACHE.is_exiting):
-        device = _device_with_surplus()
-        if device == HOST:
-            _CACHE.surplus_rounds = 0
-            return
-        if not (is_overdue or device == idle_device or _is_idle(device)):
-            return
-        began = now_ns()
-        _free_next(True)
-        idle_device = device if now_ns() - began < _IDLE_DEVICE_NS else HOST
-
-
-@helper
-def _is_worth_settling(since_last_time: int) -> bool:
-    is_much = (
-        _CACHE.unsettled_bytes >= _WORTH_SETTLING_BYTES or _CACHE.unsettled.length >= _WORTH_SETTLING_COUNT
-    )
-    return is_much or _CACHE.is_wanted != 0 or since_last_time > _WORTH_SETTLING_NS
-
-
-@helper
-def _falls_asleep(last_work: int) -> bool:
-    libc.pthread_mutex_lock(_CACHE.mutex)
-    is_asleep = _CACHE.is_asleep = not _has_work() and now_ns() - last_work > _AWAKE_NS
-    libc.pthread_mutex_unlock(_CACHE.mutex)
+def sleep_unless_needed() -> bool:
+    """For the reclaimer: if there is no work, sleep until there is, and return True."""
+    libc.pthread_mutex_lock(CACHE.mutex)
+    is_asleep = CACHE.is_asleep = not _has_work()
+    libc.pthread_mutex_unlock(CACHE.mutex)
+    if is_asleep:
+        sleep_until_taken(CACHE.wake_up)
     return is_asleep
-
-
-@compiled
-def _reclaim_for_ever(unused: int) -> int:
-    last_work = last_settled = 0
-    while not atomic_load(_CACHE.is_exiting):
-        if _falls_asleep(last_work):
-            sleep_until_taken(_CACHE.wake_up)
-        libc.pthread_mutex_lock(_CACHE.reclaiming)
-        atomic_add(_CACHE.is_in_driver, 1)
-        began = now_ns()
-        if not atomic_load(_CACHE.is_exiting):
-            last_work = began if _CACHE.unsettled.length else last_work
-            if _is_worth_settling(began - last_settled):
-                _settle()
-                last_settled = now_ns()
-            _free_surplus_politely()
-        atomic_store(_CACHE.is_in_driver, 0)
-        libc.pthread_mutex_unlock(_CACHE.reclaiming)
-        # The driver spins while it waits. Resting for longer than that took keeps this to a part of one core.
-        take_within(_CACHE.wake_up, min(_ROUND_NS + 3 * (now_ns() - began), _LONGEST_NAP_NS))
-    return 0
-
-
-@compiled
-def start_reclaimer() -> bool:
-    """Call it before allocating, so that no drop pays for starting a thread."""
-    libc.pthread_mutex_lock(_CACHE.mutex)
-    if not _CACHE.has_reclaimer:
-        libc.sem_init(_CACHE.wake_up, 0, 0)
-        _CACHE.has_reclaimer = start_thread(address_of(_reclaim_for_ever), 0, "offload reclaim")
-    libc.pthread_mutex_unlock(_CACHE.mutex)
-    return _CACHE.has_reclaimer
-
-
-@compiled
-def _stop_reclaimer() -> None:
-    atomic_add(_CACHE.is_exiting, 1)
-    deadline = now_ns() + _EXIT_NS
-    while atomic_load(_CACHE.is_in_driver) and now_ns() < deadline:
-        sleep_ns(_ROUND_NS)
-
-
-@atexit.register
-def _at_exit() -> None:
-    """The driver should not shut down under the reclaimer; but a kernel that never ends must not stop exit."""
-    if has_started():
-        _stop_reclaimer()

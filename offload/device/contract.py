@@ -66,6 +66,7 @@ class MemoryOperations(Struct):
     # (ordinal): return when the work that is on any stream of that device, or for HOST of every device, has
     # finished. It must neither hold up other threads nor spoil a graph capture.
     wait_for_all_work: int
+    prepare_to_wait: int  # (): the program seems quiet, so this is the time to get what later waits will need
     # (address, ordinal, kind): give back a result of `allocate_into`. It may wait for all work on the device,
     # and hold up other threads meanwhile.
     free: int

@@ -4,7 +4,7 @@
 2. On those GPUs, the current streams of PyTorch and CuPy.
 3. If it is blocking, our own queued work on the same bytes. Queues order each other only by `depends_on`.
 
-A blocking copy waits for these here. For a Task, the streams are only noted; `scheduler` records events on them.
+A blocking copy waits for these here. A Task only notes the streams, and `scheduler` records their events.
 """
 
 from ..device.contract import ELSEWHERE, ExecutionPolicy

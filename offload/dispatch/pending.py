@@ -98,14 +98,21 @@ def conclude(task: Task) -> int:
 
 
 @compiled
-def release_task(task: Task) -> None:
-    """Free all that a Task points to. It was never submitted, or it has been concluded."""
+def retire_task(task: Task) -> int:
+    """`conclude`, after which no other thread touches the Task, so that Python may free it."""
+    state = conclude(task)
     if atomic_load(task.followers):  # they are about to notice that it is over
         thread, spin = begin_long_wait(), local(Spin)
         start_spin(spin)
         while atomic_load(task.followers):
             back_off(spin)
         end_long_wait(thread)
+    return state
+
+
+@compiled
+def release_task(task: Task) -> None:
+    """Free all that a Task points to. It was never submitted, or it has been retired."""
     release_inputs(task)
     release_event(task.end)
     libc.free(task.guards.address)

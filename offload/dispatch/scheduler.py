@@ -25,6 +25,7 @@ from ..device.events import (
     stream_wait_event,
 )
 from ..native import Struct, address_of, at, atomic_load, atomic_store, compiled, helper, libc, local
+from ..native.waiting import Spin, spin_once, start_spin
 from ..transfer.layouts import byte_count, row_bytes
 from .executor import fits_on_stream, run
 from .ordering import follow_current_streams
@@ -48,6 +49,8 @@ from .tasks import (
 )
 from .validation import validate
 from .workers import (
+    HELPER,
+    SUBMITTER,
     Backlog,
     begin_device_wait,
     end_device_wait,
@@ -142,10 +145,22 @@ def _query_work_before(scheduler: Scheduler, task: Task, may_wait: bool) -> int:
 
 
 @helper
-def _run_on_this_thread(scheduler: Scheduler, task: Task, must_wait: bool) -> int:
+def _await_work_before(scheduler: Scheduler, task: Task, role: int) -> int:
+    if role != HELPER:
+        outcome = _query_work_before(scheduler, task, begin_device_wait() or role == SUBMITTER)
+        end_device_wait()
+        return outcome
+    outcome, spin = _query_work_before(scheduler, task, False), local(Spin)
+    start_spin(spin)
+    while outcome == DECLINED and spin_once(spin, 1):  # it has marked its own core
+        outcome = _query_work_before(scheduler, task, False)
+    return outcome
+
+
+@helper
+def _run_on_this_thread(scheduler: Scheduler, task: Task, role: int) -> int:
     """DECLINED means that the devices are not ready, and that this thread cannot be spared to wait."""
-    outcome = _query_work_before(scheduler, task, begin_device_wait() or must_wait)
-    end_device_wait()
+    outcome = _await_work_before(scheduler, task, role)
     if outcome != DONE:
         return outcome
     # The Task may have waited for long, and nothing keeps alive the memory that was given as an address.
@@ -156,7 +171,7 @@ def _run_on_this_thread(scheduler: Scheduler, task: Task, must_wait: bool) -> in
 
 @helper
 def _find_blocker(task: Task) -> int:
-    """Set `task.blocker` to the first dependency that is neither on a stream nor finished, and give its state."""
+    """Set `task.blocker` to the first dependency that is not on a stream or finished. Returns its state."""
     while task.dependencies_met < task.earlier.count:
         earlier = earlier_task(task, task.dependencies_met)
         state = atomic_load(earlier.state)
@@ -176,8 +191,8 @@ def _state_after(scheduler: Scheduler, task: Task, outcome: int, if_done: int) -
 
 
 @compiled
-def _start(scheduler: Scheduler, task: Task, must_wait: bool) -> int:
-    """The next state of a Task whose turn has come. It stays WAITING for its `blocker`, or else for a device."""
+def _start(scheduler: Scheduler, task: Task, role: int) -> int:
+    """The next state of a Task whose turn has come. It stays WAITING for its `blocker`, or for a device."""
     if atomic_load(task.failures.code):
         _drain_stream(scheduler)  # callers rely on Tasks ending in order, cancelled ones too
         return CANCELLED
@@ -191,7 +206,7 @@ def _start(scheduler: Scheduler, task: Task, must_wait: bool) -> int:
     outcome = _put_on_stream(scheduler, task)
     if outcome != DECLINED:
         return _state_after(scheduler, task, outcome, ON_STREAM)
-    return _state_after(scheduler, task, _run_on_this_thread(scheduler, task, must_wait), FINISHED)
+    return _state_after(scheduler, task, _run_on_this_thread(scheduler, task, role), FINISHED)
 
 
 @helper
@@ -205,17 +220,17 @@ def _tidy_up(task: Task, state: int) -> int:
 
 
 @compiled
-def _start_first(scheduler: Scheduler) -> int:
+def _start_first(scheduler: Scheduler, role: int) -> int:
     task = first_task(scheduler.backlog)
-    return _tidy_up(task, _start(scheduler, task, False))
+    return _tidy_up(task, _start(scheduler, task, role))
 
 
 @helper
 def _start_in_caller(scheduler: Scheduler, task: Task) -> int:
-    state = _start(scheduler, task, True)
+    state = _start(scheduler, task, SUBMITTER)
     while state == WAITING:
         await_start(at(Task, task.blocker))
-        state = _start(scheduler, task, True)
+        state = _start(scheduler, task, SUBMITTER)
     return state
 
 
@@ -250,7 +265,7 @@ def _start_at_once(scheduler: Scheduler, task: Task) -> int:
     if not is_empty(scheduler.backlog) or atomic_load(task.failures.code) or _find_blocker(task) != FINISHED:
         return WAITING
     if _is_trivial(scheduler, task):
-        return _start(scheduler, task, True)
+        return _start(scheduler, task, SUBMITTER)
     return _state_after(scheduler, task, _put_on_stream(scheduler, task), ON_STREAM)
 
 

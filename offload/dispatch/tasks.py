@@ -50,7 +50,7 @@ class _List(Struct):
 
 
 class Guard(Struct):
-    """A word of another library's that changes if it takes an operand's memory away, though we hold the owner."""
+    """A word of another library's, which changes if that takes away the memory of an operand."""
 
     address: int
     value: int
@@ -207,7 +207,7 @@ def note_failure(task: Task) -> None:
 
 @helper
 def publish_state(task: Task, state: int) -> None:
-    """End the Task's WAITING. The state comes last, since Python may free the Task as soon as it sees that."""
+    """End the Task's WAITING. The state comes last, since Python may free the Task once it sees that."""
     libc.sem_post(task.started)
     atomic_store(task.state, state)
 

@@ -32,6 +32,10 @@ from ..native import (
 from ..native.waiting import mark_core, now_ns, take_within, try_to_take, unmark_core
 from .tasks import WAITING, Task, publish_state
 
+# Who starts a Task decides how long it may wait for a device: a WORKER if it can be spared, a HELPER only for
+# a moment, since its caller must get to see Ctrl-C, and the SUBMITTER for as long as it takes.
+WORKER, HELPER, SUBMITTER = range(3)
+
 MOST_WORKERS = 16
 _MOST_WAITING_FOR_DEVICES = 8
 _POLL_NS = 200_000
@@ -53,7 +57,9 @@ class _Workers(Struct):
     mutex: libc.Mutex
     wake_up: libc.Semaphore
     work: int  # the address of `_work`, which cannot name itself
-    start_first: int  # that of the scheduler's function, from a Backlog to its first Task's next state
+    start_first: (
+        int  # that of the scheduler's function, from a Backlog and a role to its first Task's next state
+    )
     count: int
     idle: int
     waiting_for_devices: Atomic
@@ -105,15 +111,15 @@ def _make_all_ready(line: LinkedList) -> None:
 
 
 @compiled
-def _serve(backlog: Backlog) -> bool:
-    """Try the first Task of a Backlog that has left the `ready` line. True means that the caller must line it up again.
+def _serve(backlog: Backlog, role: int) -> bool:
+    """Try the first Task of a Backlog that is in no line. True means that the caller must line it up.
 
     The caller holds the mutex, which is released meanwhile.
     """
     task = first_task(backlog)
     libc.pthread_mutex_unlock(_WORKERS.mutex)
     core = mark_core()
-    state = call(_WORKERS.start_first, backlog)
+    state = call(_WORKERS.start_first, backlog, role)
     unmark_core(core)
     libc.pthread_mutex_lock(_WORKERS.mutex)
     if state != WAITING:
@@ -122,9 +128,10 @@ def _serve(backlog: Backlog) -> bool:
         has_more = backlog.tasks.length != 0
         publish_state(task, state)  # Python may now free the Task, and an empty Backlog too
         return has_more
-    if not task.blocker:
+    task.is_brief = task.is_brief and task.blocker != 0  # a device that keeps it waiting is a worker's job
+    if not task.blocker and role == WORKER:
         append(_WORKERS.polled, backlog.link, address_of(backlog))
-    elif atomic_load(at(Task, task.blocker).state) == WAITING:
+    elif task.blocker and atomic_load(at(Task, task.blocker).state) == WAITING:
         append(at(Task, task.blocker).dependents, backlog.link, address_of(backlog))
     return backlog.link.list == 0
 
@@ -146,7 +153,9 @@ def _work(unused: int) -> int:
             backlog = at(Backlog, first_owner(_WORKERS.ready))
             unlink(backlog.link)
             _WORKERS.idle -= 1
-            if _serve(backlog):  # it goes to the back, and this thread is about to look there: none need wake
+            if _serve(
+                backlog, WORKER
+            ):  # it goes to the back, and this thread is about to look there: none need wake
                 append(_WORKERS.ready, backlog.link, address_of(backlog))
             _WORKERS.idle += 1
             last_busy, expects_more = now_ns(), True
@@ -200,13 +209,11 @@ def help_towards(backlog: Backlog, awaited: Task) -> None:
     libc.pthread_mutex_lock(_WORKERS.mutex)
     if backlog.link.list == address_of(_WORKERS.ready) and _is_worth_helping(backlog, awaited):
         unlink(backlog.link)
-        has_more = _serve(backlog)
+        has_more = True
         while has_more and _is_worth_helping(backlog, awaited):
-            has_more = _serve(backlog)
+            has_more = _serve(backlog, HELPER)
         if has_more:
             _make_ready(backlog)
-        elif _WORKERS.polled.length and _WORKERS.count == 0:
-            _add_worker()
     libc.pthread_mutex_unlock(_WORKERS.mutex)
 
 

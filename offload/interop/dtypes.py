@@ -128,7 +128,7 @@ def _convert(value: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _is_same_time(items: Any, given: Any) -> bool:
-    """NumPy wraps around when a time is out of a unit's range, and does so again when it compares two units."""
+    """NumPy wraps around when a time is out of a unit's range, and again when it compares two units."""
     if given.dtype.kind in "biuf":
         return bool((items.astype(np.int64) == given).all())
     if np.isnat(items).all() or (given.dtype.kind in "SU" and items.dtype.kind == "m"):  # it names no unit
@@ -141,7 +141,7 @@ def _is_same_time(items: Any, given: Any) -> bool:
 
 
 def _require_in_range(given: Any, rounded: Any, largest: float, epsilon: float) -> None:
-    """Past their range, the narrow floats give infinity, NaN or their largest value, depending on the type."""
+    """Past their range, the narrow floats give infinity, NaN or their largest value, by type."""
     half_step = 2.0 ** np.floor(np.log2(largest)) * epsilon / 2
     is_near = np.isfinite(rounded) & (np.abs(given) <= largest + half_step)
     if not np.where(

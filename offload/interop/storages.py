@@ -1,8 +1,8 @@
 """Holding PyTorch's memory for work that outlives a call.
 
 Holding the tensor is not enough. `t.data = other` gives it another storage and frees the old one, so we hold
-the storage. `storage.resize_(0)`, as FSDP does, frees the memory even so. Against that there are two defences:
-the caching allocator is told of our stream, and Guards let a Task see that its memory has gone.
+the storage. `storage.resize_(0)`, as FSDP does, frees the memory even so. Against that there are two
+defences: the caching allocator is told of our stream, and Guards let a Task see that its memory has gone.
 """
 
 import functools

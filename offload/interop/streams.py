@@ -34,7 +34,7 @@ def stream_handle(operation: str, stream: Any) -> int:
 
 @functools.cache
 def _start_of_cuda_in(torch: Any) -> list[bool]:
-    """A list that gets an item when PyTorch starts CUDA. To ask it for a stream before that would start it."""
+    """A list that gets an item when PyTorch starts CUDA. Asking for a stream before that would start it."""
     started: list[bool] = []
 
     def note_start() -> None:

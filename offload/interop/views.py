@@ -45,6 +45,7 @@ class _Objects(Struct):
     own_array: int
     operand_name: int
     can_tell_temporaries: bool
+    is_loaded: bool
 
 
 _OPERAND_NAME = sys.intern("_operand")
@@ -127,6 +128,9 @@ def may_be_temporary(array: Object) -> bool:
 
     A temporary has two holders here: the public function's parameter, and its call of the adapter.
     """
+    if not _OBJECTS.is_loaded:  # the first call passes through the loader, which holds the array too
+        _OBJECTS.is_loaded = True
+        return True
     if reference_count(array) != 2 or not _OBJECTS.can_tell_temporaries:
         return False
     if is_plain_tensor(array):

@@ -107,11 +107,16 @@ class target_data(contextlib.ContextDecorator):
             self._entering = Transaction(table_for(target))
             self._entering.run(self._entry)
 
-    def _enter_once(self) -> None:
+    def __enter__(self) -> None:
+        """It must be plain Python: after a built-in one, 3.14 can raise Ctrl-C before the block has begun."""
         arguments, self._arguments = self._arguments, None
         if arguments is None:
             raise RuntimeError("target_data: the result of one call serves one `with` block; call it again")
-        self._enter(*arguments)
+        try:
+            self._enter(*arguments)
+        except BaseException:
+            self._release_surely()
+            raise
 
     def _exit(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         if kind is None and self._entering:
@@ -132,7 +137,7 @@ class target_data(contextlib.ContextDecorator):
             self._leaving.run(Release("target_data", self._entry.mapped_items))
         self._entering, self._returning, self._entry = None, [], Entry("target_data", [])
 
-    __enter__ = with_cleanup(_enter_once, _release)
+    _release_surely = with_cleanup(_release, _release)
     __exit__ = with_cleanup(_exit, _release)
 
 

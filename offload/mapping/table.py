@@ -59,7 +59,7 @@ class Table:
             self.remove(mapping)  # its addresses may be another array's by now
 
     def when_free(self, ranges: Iterable[range], action: Callable[[], T]) -> T:
-        """Call `action` with the lock held, once no other thread has a construct under way on these ranges."""
+        """Call `action` under the lock, once no other thread has a construct under way on these ranges."""
         while True:
             with self.lock:
                 for each in ranges:

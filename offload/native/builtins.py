@@ -13,8 +13,8 @@ a `Struct`  an instance           that struct itself, and not a copy
 `Object`    anything              the object's address, which `cpython` can read under the GIL
 =========== ===================== =============================================================
 
-A parameter may have a default, which must be 0. The result is an integer; or, if it is annotated as `Object`, a
-new reference that the function made, or 0 with Python's exception set.
+A parameter may have a default, which must be 0. The result is an integer; or, if it is annotated as `Object`,
+a new reference that the function made, or 0 with Python's exception set.
 """
 
 import ctypes

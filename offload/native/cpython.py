@@ -152,7 +152,7 @@ def tuple_int(items: Object, index: int) -> int:
 
 @helper
 def module_count() -> int:
-    """`len(sys.modules)`. It needs no GIL, so that any thread can tell cheaply that something was imported."""
+    """`len(sys.modules)`. It needs no GIL, so any thread can tell cheaply that something was imported."""
     return at(PyDictObject, _MODULES.value).length
 
 

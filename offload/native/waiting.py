@@ -3,8 +3,9 @@
 Waking a sleeping thread takes some 50 us, so a thread that waits first spins for a while. It never calls
 `sched_yield`: on a shared core that gives a busy neighbour a whole time slice, of several milliseconds.
 
-But a spin must not keep the core from the very thread that it waits for. So our threads mark the core on which
-they begin some work. Whoever finds a mark on its own core has pushed that thread aside, and goes to sleep.
+But a spin must not keep the core from the very thread that it waits for. So our threads mark the core on
+which they begin some work. Whoever finds a mark on its own core has pushed that thread aside, and goes to
+sleep.
 """
 
 import os

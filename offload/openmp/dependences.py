@@ -42,8 +42,8 @@ def _token_address(token: Any) -> int:
 def depobj(kind: str, storage: Any) -> Dependence:
     """A depend object for the `_async` routines. `kind` is "in", "out" or "inout".
 
-    `storage` is an array, an address, or any other object as a token; equal tokens are one token. A task waits
-    for the earlier ones whose storage overlaps its own, unless both only read it.
+    `storage` is an array, an address, or any other object as a token; equal tokens are one token. A task
+    waits for the earlier ones whose storage overlaps its own, unless both only read it.
     """
     if kind not in _KINDS:
         raise ValueError(f"depobj: the kind is {kind!r}; use one of {', '.join(_KINDS)}")
@@ -56,7 +56,7 @@ def depobj(kind: str, storage: Any) -> Dependence:
 
 
 class _Segment(NamedTuple):
-    """Addresses with one history: the task that wrote them last, if any, and those that have read them since."""
+    """Addresses with one history: the task that wrote them last, and those that have read them since."""
 
     start: int
     stop: int
@@ -85,7 +85,7 @@ class DependenceTable:
         return slice(first, bisect.bisect_left(self._segments, addresses.stop, first, key=_start_of))
 
     def _simplify(self, each: Dependence, join: Join) -> None:
-        """Replace a long history by one task that follows all of it, so that no later task need list it again.
+        """Replace a long history by one task that follows all of it, so that no later task lists it again.
 
         Without this, n writers of rows and then n readers of the whole array would make n * n dependencies.
         """

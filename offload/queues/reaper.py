@@ -91,7 +91,7 @@ def finish_everything() -> None:
             queue.finish()
 
 
-allocation.reclaimers.append(finish_everything)
+allocation.before_second_try.append(finish_everything)
 
 
 @atexit.register

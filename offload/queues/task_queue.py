@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from ..core.errors import last_exception
 from ..device.device_table import require_open
 from ..device.registry import Target
-from ..dispatch.pending import conclude, release_task
+from ..dispatch.pending import release_task, retire_task
 from ..dispatch.scheduler import Scheduler, abandon, state_of, submit
 from ..dispatch.tasks import (
     BROKEN,
@@ -35,7 +35,7 @@ from . import reaper
 from .failures import FailureGroup
 
 _add_dependency = with_gil(add_dependency)
-_conclude = with_gil(conclude)
+_retire_task = with_gil(retire_task)
 _release_task = with_gil(release_task)
 _initialise_task = with_gil(initialise_task, undone_by=_release_task)
 _submit = without_gil(submit)  # even a launch waits, if the driver's own queue is full
@@ -194,7 +194,7 @@ class TaskQueue:
         """Let go of the operands of the Events numbered below `end`, which are over."""
         for number in range(self.retired, end):
             if event := self._pending_event(number):
-                if _conclude(event._task) >= BROKEN:
+                if _retire_task(event._task) >= BROKEN:
                     event._failures.warn_when_dropped()
                 self._pending.pop(number, None)
         self.retired = max(self.retired, end)

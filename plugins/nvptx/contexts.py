@@ -19,8 +19,8 @@ _NOT_ENTERED = -1
 
 class Context(Struct):
     handle: int
-    # The driver's number for this life of the context. A reset keeps the handle, but changes the number. It is
-    # 0 with a driver from before CUDA 12, which has none.
+    # The driver's number for this life of the context. A reset keeps the handle, but changes the number. It
+    # is 0 with a driver from before CUDA 12, which has none.
     life: int
     stand_in_stream: int  # see `default_stream`
 
@@ -103,7 +103,7 @@ def finish(stream: int, succeeded: bool) -> bool:
 
 @helper
 def is_legacy_stream_forbidden() -> bool:
-    """While a blocking stream is captured, as numba's and CuPy's are by default, using it spoils the capture."""
+    """Using it spoils the capture of a blocking stream, which is numba's and CuPy's default kind."""
     result = driver.cuStreamIsCapturing(CU_STREAM_LEGACY, local(HalfWord))
     return result == driver.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 
@@ -112,9 +112,9 @@ def is_legacy_stream_forbidden() -> bool:
 def default_stream(context: Context) -> int:
     """The stream by which to follow the default stream of the current context; 0 on failure.
 
-    That is the legacy stream itself, unless it is forbidden. Then a blocking stream of our own stands in, since
-    its work follows the legacy stream's earlier work. Waiting for an event of its own gives it some work;
-    without that, synchronising it would return at once.
+    That is the legacy stream itself, unless it is forbidden. Then a blocking stream of our own stands in,
+    since its work follows the legacy stream's earlier work. Waiting for an event of its own gives it some
+    work; without that, synchronising it would return at once.
     """
     if not is_legacy_stream_forbidden():
         return CU_STREAM_LEGACY
@@ -158,7 +158,7 @@ def _call_in(context: Context, function: int, first: int, second: int, third: in
 
 
 def require_in(context: Context, function: Callable[..., int], *arguments: object) -> None:
-    """`driver.require` with a context current. It is one compiled call, so Ctrl-C cannot leave that current."""
+    """`driver.require` in a context. It is one compiled call, so Ctrl-C cannot leave that current."""
     result = _call_in(context, driver.TABLE.address_of(function), *(*arguments, 0, 0, 0)[:3])  # type: ignore[arg-type]
     if result == _NOT_ENTERED:
         raise last_exception(function.__name__)

@@ -32,7 +32,7 @@ def _follow_default_streams(gpu: Gpu, block: Block, route: int, stream: int) -> 
 
 @helper
 def _stream_for(gpu: Gpu, policy: ExecutionPolicy) -> int:
-    """In the GPU's context, which is current. Only a caller's stream can be 0; otherwise that is a failure."""
+    """The GPU's context must be current. 0 is a failure, unless it is the caller's own stream."""
     if not policy.may_wait:
         return policy.stream
     return gpu.side_stream if policy.is_queued and gpu.side_stream else default_stream(gpu.context)

@@ -29,7 +29,10 @@ from .driver import ok
 from .gpus import GPUS, MAX_GPUS
 
 _EMPTY_MODULE = ".version 6.0\n.target sm_50\n.address_size 64\n"
-FULL_STOCK, _LOW_STOCK = 256, 128  # each takes 35 us to load, and 8 KiB of host memory
+# Each takes 35 us to load, and 8 KiB of host memory. A kernel that starts meanwhile would hold up the
+# launches after it, so the stock is refilled when the program seems quiet; or else on an idle GPU, once it is
+# low.
+FULL_STOCK, AMPLE_STOCK, _LOW_STOCK = 256, 224, 32
 _IDLE_NS = 300_000  # if a call that waits for all work takes less, there was none
 _UNTRIED, _UNLOAD_WAITS, _UNLOAD_RETURNS_EARLY = range(3)
 _TRIAL_US = 3000
@@ -113,13 +116,13 @@ def _unload_as_trial(module: int) -> bool:
 
 
 @helper
-def _wait_for_current_context(stock: _Stock) -> bool:
+def _wait_for_current_context(stock: _Stock, enough: int) -> bool:
     module = 0 if FENCE.trial == _UNLOAD_RETURNS_EARLY else _take(stock)
     if module and FENCE.trial == _UNLOAD_WAITS:
         began = now_ns()
         if not ok(driver.cuModuleUnload(module), "cuModuleUnload"):
             return False
-        if stock.count == 0 or (stock.count < _LOW_STOCK and now_ns() - began < _IDLE_NS):
+        if stock.count == 0 or (stock.count < enough and now_ns() - began < _IDLE_NS):
             _refill(stock, stock.count == 0)
         return True
     if module and _unload_as_trial(module) and FENCE.trial == _UNLOAD_WAITS:
@@ -127,8 +130,8 @@ def _wait_for_current_context(stock: _Stock) -> bool:
     return ok(driver.cuCtxSynchronize(), "cuCtxSynchronize")
 
 
-@helper
-def _wait_for_gpu(ordinal: int) -> bool:
+@compiled
+def _wait_for_gpu(ordinal: int, enough: int) -> bool:
     """Callers' kernels are all in the primary context. Asking for one that nobody uses would start it."""
     context, device, is_active = GPUS.by_ordinal[ordinal].primary_context, local(HalfWord), local(HalfWord)
     if not context.handle:
@@ -140,14 +143,22 @@ def _wait_for_gpu(ordinal: int) -> bool:
         if not is_active.value:
             return True
     entered = enter(context) if retain_primary(context, ordinal) else 0
-    return entered != 0 and leave(entered, _wait_for_current_context(FENCE.stocks[ordinal]))
+    return entered != 0 and leave(entered, _wait_for_current_context(FENCE.stocks[ordinal], enough))
 
 
 @compiled
 def wait_for_all_work(ordinal: int) -> int:
     for each in range(GPUS.count):
-        if ordinal in (each, HOST) and not _wait_for_gpu(each):
+        if ordinal in (each, HOST) and not _wait_for_gpu(each, _LOW_STOCK):
             return FAILED
+    return DONE
+
+
+@compiled
+def prepare_to_wait() -> int:
+    for ordinal in range(GPUS.count):
+        if FENCE.trial == _UNLOAD_WAITS and 0 < FENCE.stocks[ordinal].count < AMPLE_STOCK:
+            _wait_for_gpu(ordinal, AMPLE_STOCK)
     return DONE
 
 

@@ -27,7 +27,7 @@ from offload.transfer.blocks import HOST, ORDINARY, Block, Region, Span
 from . import driver
 from .contexts import enter, leave
 from .driver import CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST, ok
-from .freeing import check_device, free, wait_for_all_work
+from .freeing import check_device, free, prepare_to_wait, wait_for_all_work
 from .gpus import GPUS
 
 # The values of `Region.kind`. Kernels can reach PINNED_IN_PIECES to DEVICE; all below DEVICE is the host's.
@@ -237,5 +237,6 @@ def memory_operations() -> MemoryOperations:
         find_owner=address_of(_find_owner),
         check_device=address_of(check_device),
         wait_for_all_work=address_of(wait_for_all_work),
+        prepare_to_wait=address_of(prepare_to_wait),
         free=address_of(free),
     )

@@ -196,7 +196,7 @@ def _run_ring(gpu: Gpu, ring: Ring, feed: _Feed) -> int:
 
 @helper
 def _ring_for(gpu: Gpu, feed: _Feed) -> Ring:
-    """Each direction has a ring for brief copies and one for long ones, so that a brief one never waits long."""
+    """Each direction has a ring for brief copies and one for long ones, so a brief one never waits long."""
     is_brief = feed.slot_bytes <= SMALL_SLOT_BYTES
     ring = gpu.rings[2 * feed.is_upload + is_brief]
     ring.slot_bytes = SMALL_SLOT_BYTES if is_brief else SLOT_BYTES

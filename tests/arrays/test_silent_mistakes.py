@@ -240,3 +240,15 @@ def test_a_stand_in_device_refuses_what_a_gpu_does(place):
     for call in (np.asarray, np.sum, lambda index: offload.copy_indexed(result, result, src_index=index)):
         with pytest.raises(TypeError, match="to_host"):
             call(array)
+
+
+@can_tell_temporaries
+def test_the_very_first_copy_is_refused_too(run_python):
+    script = """
+        import numpy as np, offload
+        try:
+            offload.copy(np.zeros(3)[[0, 2]], np.ones(2))
+        except ValueError as error:
+            print(error)
+    """
+    assert "temporary copy" in run_python(script)

@@ -53,8 +53,9 @@ def test_workers_do_not_inherit_the_one_core_that_openmp_binds_to(run_python):
         import numpy as np, offload
         ones = np.ones(1 << 22)
         offload.Queue(-1).copy(ones[: 1 << 21], ones[1 << 21 :]).wait()
-        names = {int(each.name): (each / "comm").read_text() for each in pathlib.Path("/proc/self/task").iterdir()}
-        ours = {(name.strip(), os.sched_getaffinity(thread) == allowed) for thread, name in names.items() if "offload" in name}
+        threads = pathlib.Path("/proc/self/task").iterdir()
+        names = {int(each.name): (each / "comm").read_text().strip() for each in threads}
+        ours = {(name, os.sched_getaffinity(n) == allowed) for n, name in names.items() if "offload" in name}
         print(len(os.sched_getaffinity(0)), sorted(ours))
     """
     assert run_python(script, OMP_PROC_BIND="true") == "1 [('offload copy', True), ('offload queue', True)]"

@@ -1,6 +1,7 @@
 """Dropped arrays: nothing waits, no kernel meets reused memory, and the cache is bounded."""
 
 import gc
+import sys
 import threading
 import time
 
@@ -64,7 +65,7 @@ def check_no_early_reuse(make, holder):
         offload.fill(successor, 1)
     cuda("cuStreamSynchronize", stream)
     assert (offload.to_host(successor) == 1).all()
-    assert eventually(lambda: not cache._CACHE.unsettled.length)
+    assert eventually(lambda: not cache.CACHE.unsettled.length)
     assert peek(make()) == address
 
 
@@ -94,6 +95,12 @@ def test_the_real_driver_waits_when_it_unloads_a_module():
     assert offload.empty(1, "u1", device=GPU).ptr
     offload.trim()
     assert freeing.FENCE.trial == freeing._UNLOAD_WAITS
+
+
+def test_the_stock_of_modules_never_runs_out():
+    for _ in range(freeing.FULL_STOCK + 10):
+        offload.omp_target_free(offload.omp_target_alloc(1, GPU), GPU)
+        assert freeing.FENCE.stocks[0].count
 
 
 @pytest.mark.skipif(not FAKE, reason="only the fake driver can be made not to wait")
@@ -146,7 +153,7 @@ def test_a_program_that_outruns_the_gpu_is_made_to_wait():
     with intercepted("cuModuleUnload", lambda *_: time.sleep(1), reclaimer_too=True):
         for _ in range(1600):
             assert offload.empty(1, "u1", device=GPU).ptr
-            most = max(most, cache._CACHE.unsettled.length)
+            most = max(most, cache.CACHE.unsettled.length)
     assert most <= cache.MOST_ALLOCATIONS + 1030
 
 
@@ -161,6 +168,7 @@ def test_an_allocation_that_fails_empties_the_cache_and_tries_again(symbol):
         assert offload.empty(4321, "u1", **place).nbytes == 4321
 
 
+@pytest.mark.skipif(getattr(sys.flags, "context_aware_warnings", 0), reason="it is another thread's warning")
 def test_memory_is_not_reused_if_the_wait_fails_and_a_failed_free_is_a_warning():
     with (
         intercepted("cuModuleUnload", lambda *_: CUDA_ERROR_UNKNOWN, reclaimer_too=True),

@@ -93,7 +93,8 @@ def test_running_a_plan_costs_the_same_questions_however_many_pairs(pairs, src_p
     plan = offload.plan([(dst[row, 1:70:2], src[63 - row, 3:38]) for row in range(pairs)])
     with overridden(TUNING, preferred_route=routes.AUTO), counting_questions() as (questions, switches):
         plan()
-    assert (sum(map(len, questions)), len(switches)) == (6, 2)
+    # Once PyTorch or CuPy has started, there is one more: on which GPU they would use the pinned memory.
+    assert (sum(map(len, questions)), len(switches)) in ((6, 2), (6 + (src_place == "pinned"), 2))
     expected[:pairs, 1:70:2] = values[::-1][:pairs, 3:38]
     memory.check()
 

@@ -36,7 +36,7 @@ def filled(place, value):
 def drop_arrays():
     for place in ("gpu", "pinned", "managed"):
         getattr(filled(place, 1), "ptr", None)
-    assert eventually(lambda: not cache._CACHE.unsettled.length and not cache._CACHE.surplus.length)
+    assert eventually(lambda: not cache.CACHE.unsettled.length and not cache.CACHE.surplus.length)
     offload.trim()
 
 

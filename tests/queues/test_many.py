@@ -35,10 +35,11 @@ def test_queues_that_wait_for_the_gpu_leave_threads_for_the_others():
         offload.to_device(np.arange(40 * 100).reshape(40, 100), device=GPU),
         np.zeros((41, 100), int),
     )
+    *queues, free = (offload.Queue(GPU) for _ in range(41))
     with stalled(stream := new_stream()):
         gate = offload.Queue(stream=stream).barrier()
-        events = [offload.Queue(GPU).copy(results[row], src[row], depends_on=gate) for row in range(40)]
-        assert eventually(offload.Queue(GPU).copy(results[40], src[0]).done)
+        events = [queue.copy(results[row], src[row], depends_on=gate) for row, queue in enumerate(queues)]
+        assert eventually(free.copy(results[40], src[0]).done)
         assert not any(event.done() for event in events)
     assert eventually(lambda: all(event.done() for event in events))
     assert results.ravel().tolist() == [*range(4000), *range(100)]
