@@ -82,6 +82,7 @@ def time_loops(torch):
 
     for name, work in {"Python": on_host, "sleep": lambda: time.sleep(0.001), "a kernel": on_gpu}.items():
         for kind, pair in makers(torch, 16 * MB).items():
+            offload.trim()
             ours, theirs = ([(work(), time_us(make))[1] for _ in range(320)][20:] for make in pair)
             label = f"make and drop 16 MB, {kind}, 1 ms of {name} a step"
             detail = f"mean {np.mean(ours):.1f}; PyTorch {np.median(theirs):.1f} us"

@@ -2,7 +2,7 @@
 
 1. The default stream of each GPU that can touch an operand, and any stream that an operand names.
 2. On those GPUs, the current streams of PyTorch and CuPy.
-3. If it is blocking, our own queued work on the same bytes. Queues order each other only by `depends_on`.
+3. If it is blocking, our own queued work on the same bytes; see `pending`.
 
 A blocking copy waits for these here. A Task only notes the streams, and `scheduler` records their events.
 """
@@ -15,7 +15,6 @@ from ..native.waiting import begin_long_wait, end_long_wait
 from ..transfer.batches import Batch
 from ..transfer.blocks import HOST, ORDINARY, Region
 from .current_streams import gpu_that_may_use, library_count, read_current_stream
-from .pending import await_pending, is_anything_pending
 from .tasks import add_operand_stream, as_task
 
 
@@ -80,8 +79,3 @@ def follow_current_streams(batch: Batch, policy: ExecutionPolicy) -> bool:
             if not _follow_libraries(policy, gpu):
                 return False
     return True
-
-
-@helper
-def follow_queued_work(batch: Batch) -> bool:
-    return not is_anything_pending() or await_pending(batch)

@@ -12,11 +12,14 @@ from ..core.errors import fail
 from ..device.contract import DONE
 from ..device.events import query_event, release_event
 from ..native import (
+    Atomic,
     Struct,
     address_of,
     at,
     atomic_add,
     atomic_load,
+    atomic_store,
+    call,
     compiled,
     helper,
     libc,
@@ -46,6 +49,8 @@ _MOST_PAIRS = 1 << 16
 
 class _Pending(Struct):
     mutex: libc.Mutex
+    await_conflicts: int  # the function's address, so that a program without queues need not load it
+    count: Atomic
     clock: int  # it ticks for each Task that is listed, and for each call that looks
     trees: Annotated[list[IntervalTree], 2]  # of the Tasks' Regions, by `is_written`
 
@@ -56,7 +61,7 @@ os.register_at_fork(after_in_child=lambda: libc.memset(_PENDING, 0, size_of(_Pen
 
 @helper
 def is_anything_pending() -> bool:
-    return _PENDING.trees[0].root | _PENDING.trees[1].root != 0
+    return atomic_load(_PENDING.count) != 0
 
 
 @compiled
@@ -68,6 +73,7 @@ def add_pending(task: Task) -> bool:
     if not intervals:
         return fail(ENOMEM, "cannot allocate host memory to queue the operation")
     libc.pthread_mutex_lock(_PENDING.mutex)
+    _PENDING.await_conflicts = address_of(_await_conflicts)
     _PENDING.clock += 1
     task.intervals, task.listed_at = intervals, _PENDING.clock
     for number in range(batch.region_count):
@@ -75,6 +81,7 @@ def add_pending(task: Task) -> bool:
         insert(
             _PENDING.trees[region.is_written], interval, region.span.first, region.span.last, address_of(task)
         )
+    atomic_store(_PENDING.count, _PENDING.count[0] + 1)
     libc.pthread_mutex_unlock(_PENDING.mutex)
     return True
 
@@ -89,6 +96,7 @@ def conclude(task: Task) -> int:
             remove(tree, at(Interval, task.intervals)[number])
         libc.free(task.intervals)
         task.intervals = 0
+        atomic_store(_PENDING.count, _PENDING.count[0] - 1)
         clear(task.batch)
         if atomic_load(task.state) == ON_STREAM and not has_its_memory(task, True):
             note_failure(task)
@@ -173,8 +181,7 @@ def _await_end(task: Task) -> bool:
 
 
 @compiled
-def await_pending(batch: Batch) -> bool:
-    """Wait for the Tasks that write a byte of this resolved batch, or read one that it writes."""
+def _await_conflicts(batch: Batch) -> bool:
     if is_inside_task():  # a plugin that calls us while it copies would wait for its own Task
         return True
     libc.pthread_mutex_lock(_PENDING.mutex)
@@ -192,3 +199,9 @@ def await_pending(batch: Batch) -> bool:
                 is_well = _await_end(at(Task, task))
     libc.pthread_mutex_unlock(_PENDING.mutex)
     return is_well
+
+
+@helper
+def follow_queued_work(batch: Batch) -> bool:
+    """Wait for the Tasks that write a byte of this resolved batch, or read one that it writes."""
+    return not is_anything_pending() or call(_PENDING.await_conflicts, batch) != 0

@@ -6,7 +6,8 @@ from ..transfer.batches import Batch, borrow
 from ..transfer.builder import BlockBuilder
 from ..transfer.overlap import may_overlap_itself
 from .executor import run
-from .ordering import follow_current_streams, follow_queued_work, follow_stream
+from .ordering import follow_current_streams, follow_stream
+from .pending import follow_queued_work
 from .tasks import add_batch, as_task
 from .validation import validate_block
 

@@ -1,8 +1,8 @@
 """Ordering for an array that is not copied, but exported or read by our own Python code."""
 
 from ..dispatch.current_streams import find_libraries, library_count
-from ..dispatch.ordering import follow_current_streams, follow_queued_work
-from ..dispatch.pending import is_anything_pending
+from ..dispatch.ordering import follow_current_streams
+from ..dispatch.pending import follow_queued_work, is_anything_pending
 from ..dispatch.submission import BLOCKING
 from ..dispatch.validation import resolve, validate
 from ..native import compiled, local
