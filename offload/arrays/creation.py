@@ -111,10 +111,7 @@ def empty(
     # Equal dtypes can differ in their metadata, so only the plain ones can serve as a key.
     is_plain = isinstance(dtype, (str, type)) or getattr(dtype, "isbuiltin", 0) == 1
     check: Callable[..., _Recipe] = _known_recipe if is_plain else _check_recipe
-    return _new(
-        "empty",
-        check(number, kind, order, dtype, *map(operator.index, lengths)),
-    )
+    return _new("empty", check(number, kind, order, dtype, *map(operator.index, lengths)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -151,7 +151,7 @@ class TaskQueue:
 
     def _follow_other_thread(self, event: Event) -> object:
         """The handle of the per-thread default stream means another stream on each thread."""
-        last, self._last_thread = self._pending_event(self.scheduler.submitted - 1), threading.get_ident()
+        last = self._pending_event(self.scheduler.submitted - 1)
         return self._add_dependencies(event, last if last and not last._failures.has_failed else None)
 
     def _add_dependencies(self, event: Event, depends_on: Dependencies) -> tuple[Event, ...]:
@@ -174,7 +174,8 @@ class TaskQueue:
             if self.is_closed:
                 raise ValueError(f"{event._operation.decode()}: the queue is closed")
             storages = self._protect(event._task, tensors) if tensors else None
-            if self._is_on_callers_stream and self._last_thread != threading.get_ident():
+            thread = self._is_on_callers_stream and threading.get_ident()
+            if thread != self._last_thread:
                 earlier = earlier, self._follow_other_thread(event)
             if not self._is_watched:
                 reaper.watch(self)
@@ -184,6 +185,7 @@ class TaskQueue:
             if not _submit(self.scheduler, event._task):
                 del self._pending[event._number]
                 raise last_exception(event._operation.decode())
+            self._last_thread = thread
         return event
 
     def _pending_event(self, number: int) -> Event | None:
