@@ -16,7 +16,7 @@ from offload.native import finaliser, prepare_finalisers
 
 # It sends a signal at a random moment of each loop over `step()`, and says what went wrong, if anything.
 _STORM = """
-    import collections, random, signal, sys, time, machine, numpy as np, offload
+    import collections, gc, random, signal, sys, time, machine, numpy as np, offload
     from offload.native import Word
     sys.stderr, faults, rng = sys.stdout, collections.Counter(), random.Random(0)
     device, a, b = machine.DEVICES[sys.argv[1]], np.zeros(64), np.ones(64)
@@ -41,6 +41,7 @@ _STORM = """
     began = time.perf_counter()
     step()
     duration, context = time.perf_counter() - began, Word()
+    gc.collect()  # numba leaves garbage with finalisers in Python, which would swallow a signal
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for _ in range(400):
         try:
