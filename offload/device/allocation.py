@@ -119,8 +119,10 @@ def _allocate_after_miss(
     memory: CachedAllocation, outcome: int, target: Target, manager: MemoryManager
 ) -> None:
     if outcome == cache.OVERDRAWN:
-        _reclaim(True)
+        reclaimer.settle()
         outcome = _take(memory)
+        if outcome != cache.TAKEN:
+            _reclaim(True)
     if outcome == cache.SETTLING and memory.kind == PINNED_MEMORY:
         outcome = cache.take_soon(memory)
     if outcome != cache.TAKEN:

@@ -201,7 +201,7 @@ def _take_if_settled(wanted: Memory) -> bool:
 def take(wanted: Memory) -> int:
     """Give it an address from the cache, if that is TAKEN. It never waits.
 
-    After SETTLING, `take_soon` may succeed. After OVERDRAWN, the caller should `reclaim` before it allocates.
+    After SETTLING, `take_soon` may succeed. After OVERDRAWN, the caller must wait for the reclaimer's work.
     """
     entry = entry_of(wanted.device)
     if not is_open(wanted.device) or call(entry.operations.memory.check_device, entry.ordinal) != DONE:

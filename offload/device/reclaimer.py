@@ -44,6 +44,7 @@ _ROUND_NS = 400_000
 _LONGEST_NAP_NS = 100_000_000
 _AWAKE_NS = 100_000_000  # it keeps looking for so long after its last work, which spares drops a system call
 _IDLE_DEVICE_NS = 500_000  # if waiting for all its work takes less, a device had none
+_PAUSE_NS = 2_000_000
 _PATIENCE_NS, _PATIENCE_ROUNDS = 1_000_000_000, 3  # for a device to be idle
 _EXIT_NS = 2_000_000_000
 
@@ -94,6 +95,14 @@ def _free_next(keeps_some: bool) -> None:
 
 
 @compiled
+def settle() -> None:
+    """Make all dropped memory reusable now. That waits for the devices."""
+    libc.pthread_mutex_lock(RECLAIMER.mutex)
+    _settle()
+    libc.pthread_mutex_unlock(RECLAIMER.mutex)
+
+
+@compiled
 def reclaim(keeps_some: bool) -> None:
     """Free what is beyond the cache's bounds, or else all of it, now. That waits for the devices."""
     libc.pthread_mutex_lock(RECLAIMER.mutex)
@@ -105,6 +114,8 @@ def reclaim(keeps_some: bool) -> None:
 
 @helper
 def _is_idle(device: int) -> bool:
+    """It pauses first, since programs often launch a kernel just after a drop, or after the last one."""
+    sleep_ns(_PAUSE_NS)
     entry, began = entry_of(device), now_ns()
     call(entry.operations.memory.wait_for_all_work, entry.ordinal)
     RECLAIMER.prepare_to_wait = entry.operations.memory.prepare_to_wait
@@ -157,13 +168,15 @@ def _make_rounds(unused: int) -> int:
     while not atomic_load(RECLAIMER.is_exiting):
         libc.pthread_mutex_lock(RECLAIMER.mutex)
         atomic_add(RECLAIMER.is_in_driver, 1)
-        began = now_ns()
+        began, is_wanted = now_ns(), CACHE.is_wanted
         is_quiet = not atomic_load(RECLAIMER.is_exiting) and _make_round()
         atomic_store(RECLAIMER.is_in_driver, 0)
         libc.pthread_mutex_unlock(RECLAIMER.mutex)
         if not (is_quiet and sleep_unless_needed()):
             # The driver spins while it waits. Resting for longer than that keeps this to a part of one core.
-            take_within(CACHE.wake_up, min(_ROUND_NS + 3 * (now_ns() - began), _LONGEST_NAP_NS))
+            # But a round that an allocation asked for is slow because that holds the driver's lock.
+            rest = 0 if is_wanted else 3 * (now_ns() - began)
+            take_within(CACHE.wake_up, min(_ROUND_NS + rest, _LONGEST_NAP_NS))
     return 0
 
 
