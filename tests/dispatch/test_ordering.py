@@ -273,9 +273,9 @@ def test_pytorchs_pinned_copy_is_followed_before_we_have_opened_the_gpu(run_pyth
 
 
 def test_a_queue_on_the_per_thread_stream_keeps_its_order_across_threads():
-    array, result, handle = filled("gpu", 0), filled("pinned", 0), 2
+    array, result, sevens, handle = filled("gpu", 0), filled("pinned", 0), filled("gpu", 7), 2
     with offload.Queue(GPU, stream=handle, sync_operands=False) as queue, stalled(handle):
-        queue.fill(array, 7)
+        queue.copy(array, sevens)
         thread = threading.Thread(target=queue.copy, args=[result, array])
         thread.start()
         thread.join()
