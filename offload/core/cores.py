@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _BINDING_SETTINGS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-_OPENMP_RUNTIME = re.compile(r"/.*/lib(?:gomp|omp|iomp5)[-.][^/]*$", re.MULTILINE)
+_OPENMP_RUNTIME = re.compile(r"/.*/lib(?:gomp|omp|iomp5)[-.][^/\n]*$", re.MULTILINE)
 
 
 def _places_of(runtime: ctypes.CDLL) -> Iterator[int]:
@@ -17,6 +17,10 @@ def _places_of(runtime: ctypes.CDLL) -> Iterator[int]:
         cores = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
         runtime.omp_get_place_proc_ids(place, cores)
         yield from cores
+
+
+def openmp_runtimes(memory_map: str) -> set[str]:
+    return set(_OPENMP_RUNTIME.findall(memory_map))
 
 
 def cores_despite_binding() -> set[int]:
@@ -28,8 +32,10 @@ def cores_despite_binding() -> set[int]:
     if not any(os.environ.get(name, "false").lower() != "false" for name in _BINDING_SETTINGS):
         return set()
     cores = os.sched_getaffinity(0)
-    with contextlib.suppress(OSError, AttributeError):
-        for path in set(_OPENMP_RUNTIME.findall(Path("/proc/self/maps").read_text())):
+    for path in openmp_runtimes(Path("/proc/self/maps").read_text(errors="surrogateescape")):
+        with contextlib.suppress(
+            OSError, AttributeError
+        ):  # its file is gone, or it is from before OpenMP 4.5
             cores.update(_places_of(ctypes.CDLL(path)))
     return cores
 

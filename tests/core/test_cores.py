@@ -59,3 +59,9 @@ def test_workers_do_not_inherit_the_one_core_that_openmp_binds_to(run_python):
         print(len(os.sched_getaffinity(0)), sorted(ours))
     """
     assert run_python(script, OMP_PROC_BIND="true") == "1 [('offload copy', True), ('offload queue', True)]"
+
+
+def test_runtimes_are_found_among_the_other_mappings():
+    lines = ["/a b/libgomp-a34b.so.1", "", "/lib/libomptarget.so", "/lib/libiomp5.so", "[heap]", ""]
+    memory_map = "".join(f"7f00-7f01 r--p 00000000 00:00 0   {name}\n" for name in lines)
+    assert cores.openmp_runtimes(memory_map) == {"/a b/libgomp-a34b.so.1", "/lib/libiomp5.so"}
