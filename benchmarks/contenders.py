@@ -153,7 +153,7 @@ class Driver(Contender):
                 self._cuda.cuMemcpy, *map(ctypes.c_int64, (address(dst), address(src), dst.nbytes))
             )
         function = self._cuda.cuMemcpy2D_v2 if dst.ndim == 2 else self._cuda.cuMemcpy3D_v2
-        copies = [ctypes.pointer(self._describe(dst[at], src[at])) for at in np.ndindex(dst.shape[:-3])]
+        copies = [ctypes.pointer(self.describe(dst[at], src[at])) for at in np.ndindex(dst.shape[:-3])]
         return (
             functools.partial(function, copies[0])
             if len(copies) == 1
@@ -161,7 +161,7 @@ class Driver(Contender):
         )
 
     @staticmethod
-    def _describe(dst, src):
+    def describe(dst, src):
         copy = CUDA_MEMCPY2D() if dst.ndim == 2 else CUDA_MEMCPY3D(depth=dst.shape[0])
         copy.width, copy.height = dst.shape[-1] * dst.itemsize, dst.shape[-2]
         for side, array in ((copy.dst, dst), (copy.src, src)):

@@ -6,6 +6,7 @@ from .arrays.creation import empty, from_pointer, to_device, to_host
 from .arrays.device_array import DeviceArray
 from .arrays.explanation import Explanation, explain
 from .arrays.indexed import copy_indexed
+from .arrays.pinning import Pin, pin
 from .arrays.plans import Plan, plan
 from .core.errors import OffloadError, OutOfMemoryError, last_error
 from .device.allocation import trim
@@ -48,6 +49,7 @@ __all__ = [
     "Explanation",
     "OffloadError",
     "OutOfMemoryError",
+    "Pin",
     "Plan",
     "Queue",
     "copy",
@@ -80,6 +82,7 @@ __all__ = [
     "omp_target_memcpy_rect_async",
     "omp_target_memset",
     "omp_target_memset_async",
+    "pin",
     "plan",
     "plugin",
     "target_data",

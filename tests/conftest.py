@@ -43,7 +43,14 @@ def tiny_thresholds():
     """Small blocks then take the paths of large ones: many chunks, threads, tiles and streaming stores."""
     gpu = {
         "smallest_chunk": 700,
-        "engine_bytes": 512,
+        "call_cost": 256,
+        "listed_row_cost": 64,
+        "row_cost": 12,
+        "narrowest_engine_row": 8,
+        "first_list_rows": 4,
+        "scratch_bytes": 4096,
+        "least_for_scratch": 700,
+        "streamed_slot_bytes": 300,
         "small_bytes": 64,
         "wasteful_bytes": 64,
         "many_pages": 5,

@@ -84,7 +84,8 @@ class _Array:
 
 class _TorchStream(_Stream):
     current = _Current()
-    cuda_stream = property(lambda self: self._handle)
+    cuda_stream = stream_id = property(lambda self: self._handle)
+    device_index = 0
 
 
 class _Storage:
@@ -269,7 +270,7 @@ class _NumbaStream(_Stream):
 def _forget_libraries():
     """What we know of PyTorch is learnt at the first tensor of each class, and its streams at an import."""
     tensors.TORCH.tensor_class = tensors.TORCH.parameter_class = 0
-    for cached in (readers.reader_for, storages._torch_stream):
+    for cached in (readers.reader_for, storages.torch_stream):
         cached.cache_clear()
     current_streams.look_again()
 

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("native", "core", "transfer", "hostcopy", "device", "dispatch", "entry"),
-    *("interop", "arrays", "queues", "openmp", "mapping", "fortran", "testing"),
+    *("interop", "inflight", "arrays", "queues", "openmp", "mapping", "fortran", "testing"),
 ]
 PLUGINS = ["host", "nvptx"]
 

@@ -12,6 +12,7 @@ from ..core.errors import last_exception
 from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from ..dispatch.submission import BLOCKING
 from ..entry.copying import copy_views, may_take_long
+from ..inflight.callers_streams import new_task, start
 from ..interop.destinations import (
     describe_destination,
     describe_pair,
@@ -33,20 +34,20 @@ from .plans import Plan, run_plan
 
 
 @compiled
-def copy_views_for_python(dst: View, src: View, policy: ExecutionPolicy) -> int:
+def copy_views_for_python(dst: View, src: View, policy: ExecutionPolicy, is_fill: bool) -> int:
     """`copy_views`, for an adapter, which holds the GIL. Returns DONE or FAILED."""
     thread = release_gil(may_take_long(dst, src, view_bytes(dst), policy))
-    copied = copy_views(dst, src, policy)
+    copied = copy_views(dst, src, policy, is_fill)
     restore_gil(thread)
     return DONE if copied else FAILED
 
 
 @builtin
-def _copy_described(dst: Object, src: Object, policy: ExecutionPolicy) -> int:
+def _copy_described(dst: Object, src: Object, policy: ExecutionPolicy, is_fill: bool) -> int:
     dst_view, src_view = local(View), local(View)
     read_view(dst_view, dst)
     read_view(src_view, src)
-    return copy_views_for_python(dst_view, src_view, policy)
+    return copy_views_for_python(dst_view, src_view, policy, is_fill)
 
 
 @builtin
@@ -56,27 +57,31 @@ def _copy_plain(dst: Object, src: Object, policy: ExecutionPolicy) -> int:
     dtype = read_plain_array(dst_view, dst, True)
     if not dtype or dtype != read_plain_array(src_view, src, False) or may_be_temporary(dst):
         return DECLINED
-    outcome = copy_views_for_python(dst_view, src_view, policy)
+    outcome = copy_views_for_python(dst_view, src_view, policy, False)
     if outcome == DONE and is_plain_tensor(dst):
         increment_version(dst)
     return outcome
 
 
-def copy_bytes(operation: str, dst: Described, src: Described, policy: ExecutionPolicy = BLOCKING) -> None:
+def copy_bytes(
+    operation: str, dst: Described, src: Described, policy: ExecutionPolicy = BLOCKING, is_fill: bool = False
+) -> None:
     """Copy whole items, whatever their types."""
-    if _copy_described(dst, src, policy) == FAILED:
+    if _copy_described(dst, src, policy, is_fill) == FAILED:
         raise last_exception(operation)
     note_written(dst)
 
 
-def copy_items(operation: str, dst: Described, src: Described, policy: ExecutionPolicy = BLOCKING) -> None:
+def copy_items(
+    operation: str, dst: Described, src: Described, policy: ExecutionPolicy = BLOCKING, is_fill: bool = False
+) -> None:
     """Copy items of one type, and leave the gaps in records alone."""
     dtype = dst.dtype
     # `byte_pairs` would give the same answer, but add a third to the time of a small fill.
     if dtype is src.dtype and not dtype.hasobject and dtype.names is None:
-        copy_bytes(operation, dst, src, policy)
+        copy_bytes(operation, dst, src, policy, is_fill)
     elif len(pairs := byte_pairs(operation, dst, src)) == 1:
-        copy_bytes(operation, *pairs[0], policy)
+        copy_bytes(operation, *pairs[0], policy, is_fill)
     else:
         run_plan(Plan([(dst, src)], operation=operation), policy)
 
@@ -91,16 +96,24 @@ def copy_arrays(dst: Any, src: Any, policy: ExecutionPolicy) -> tuple[object, ..
     return dst, src
 
 
-def copy(dst: Any, src: Any) -> None:
+def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
     """`dst[...] = src`, for any two views in any memory. Returns when `dst` is complete.
 
     The rule is `numpy.copyto` without casting: `src` broadcasts, overlap behaves as if `src` were read
     first, and no byte outside `dst` is written. The copy follows the work on the default stream,
     on PyTorch's and CuPy's current streams, and in our own queues on the same bytes.
 
+    With a numba, CuPy or PyTorch `stream`, or a handle, it is ordered on that stream alone, and returns at
+    once unless it needs host threads, as pageable memory does. If that stream, or else the current one, is
+    being captured, the copy is recorded in the graph.
+
     Raises TypeError or ValueError, having written nothing, for bad arguments, and OffloadError if a
     device fails.
     """
+    if stream is not None:
+        task = new_task(b"copy")
+        start("copy", stream, task, is_temporary(dst), copy_arrays(dst, src, task))
+        return
     # This repeats `copy_arrays`, since one more Python call would add an eighth to a small copy's time.
     outcome = _copy_plain(dst, src, BLOCKING)
     if outcome == DECLINED:
@@ -128,15 +141,20 @@ def fill_array(dst: Any, value: Any, policy: ExecutionPolicy) -> tuple[object, .
     require_same_unit("fill", dst, value)
     dst = describe_destination(dst)
     items = _fill_source(value, dst.dtype, policy)
-    copy_items("fill", dst, items, policy)
+    copy_items("fill", dst, items, policy, True)
     return dst, items
 
 
-def fill(dst: Any, value: Any) -> None:
+def fill(dst: Any, value: Any, *, stream: Any = None) -> None:
     """Set every item of `dst` to `value`, which is one item or broadcasts, as an RGB colour does.
 
     A value that the dtype cannot hold, such as 1.5 or 300 for uint8, is an error. Floats are rounded.
+    `stream` is as in `copy`.
     """
+    if stream is not None:
+        task = new_task(b"fill")
+        start("fill", stream, task, is_temporary(dst), fill_array(dst, value, task))
+        return
     fill_array(dst, value, BLOCKING)
     if is_temporary(dst):
         raise temporary_error("fill")

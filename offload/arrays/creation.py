@@ -84,8 +84,7 @@ def _check_recipe(device: int, kind: str, order: str, dtype: Any, *shape: int) -
         raise ValueError(f"empty: order is {order!r}; use 'C' or 'F'")
     target = registry.target(device)
     if kind == "pinned":
-        candidates = (each for each in (target, *registry.targets()) if each.memory)
-        target = next(candidates, registry.host())
+        target = registry.first_with_memory(target) or registry.host()
     item_type = _item_type("empty", dtype)
     return _Recipe(target, checked_geometry(shape, None, item_type.itemsize, order), item_type, _KINDS[kind])
 

@@ -10,6 +10,7 @@ from ..device.contract import ExecutionPolicy
 from ..dispatch.submission import BLOCKING
 from ..entry.copying import may_take_long
 from ..entry.indexed import copy_pages
+from ..inflight.callers_streams import new_task, start
 from ..interop.destinations import describe_pair, is_temporary, note_written, temporary_error
 from ..interop.operand import byte_pairs
 from ..interop.readers import refuse_masked
@@ -75,12 +76,20 @@ def _private_copies(first: Positions, second: Positions) -> tuple[Positions, Pos
     return both[: len(first)], both[len(first) :]
 
 
-def copy_indexed(dst: Any, src: Any, *, dst_index: Any = None, src_index: Any = None, axis: int = 0) -> None:
+def copy_indexed(
+    dst: Any, src: Any, *, dst_index: Any = None, src_index: Any = None, axis: int = 0, stream: Any = None
+) -> None:
     """`dst[dst_index] = src[src_index]` along `axis`, in place and with no temporary.
 
     An index is a sequence of integers on the host, and None takes the whole axis. A position out of
     range, or repeated in `dst_index`, is a ValueError. All else is as in `copy`.
     """
+    if stream is not None:
+        task, is_lost = new_task(b"copy_indexed"), is_temporary(dst)
+        start(
+            "copy_indexed", stream, task, is_lost, copy_by_index(dst, src, dst_index, src_index, axis, task)
+        )
+        return
     copy_by_index(dst, src, dst_index, src_index, axis, BLOCKING)
     if is_temporary(dst):
         raise temporary_error("copy_indexed")

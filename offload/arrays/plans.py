@@ -12,6 +12,7 @@ from ..device.contract import DECLINED, FAILED, ExecutionPolicy
 from ..dispatch.ordering import follow_any_stream
 from ..dispatch.submission import BLOCKING
 from ..entry.batches import Conflict, add_pair, execute_prepared, prepare
+from ..inflight.callers_streams import new_task, start
 from ..interop.destinations import describe_pair
 from ..interop.operand import Described, Operand, TensorOperand, byte_pairs
 from ..interop.readers import describe, read_cupy, read_own, reader_for
@@ -139,9 +140,13 @@ class Plan:
         """A duplicate is prepared anew, or it would write to the addresses of this one's arrays."""
         return Plan, (self._pairs,)
 
-    def __call__(self) -> None:
-        """Returns when every destination is complete."""
-        run_plan(self, BLOCKING)
+    def __call__(self, *, stream: Any = None) -> None:
+        """Returns when every destination is complete; but `stream` is as in `copy`."""
+        if stream is None:
+            run_plan(self, BLOCKING)
+        else:
+            task = new_task(b"plan")
+            start("plan", stream, task, False, run_plan(self, task))
 
 
 def run_plan(plan: Plan, policy: ExecutionPolicy) -> tuple[object, ...]:

@@ -34,9 +34,11 @@ _take = with_gil(cache.take, undone_by=_drop)
 
 
 def trim() -> None:
-    """Free the GPU and pinned memory of all dropped arrays now. It waits for the GPU, if there is any."""
+    """Free the memory of all dropped arrays, and idle scratch memory, now. It waits for the GPU, if any."""
     if reclaimer.has_started():
         _reclaim(False)
+    for manager in registry.known_memory_managers():
+        manager.trim()
 
 
 def _with_second_try(target: Target, allocate: Callable[[], None]) -> None:
@@ -156,12 +158,17 @@ def _wait_for_all_work(device: int) -> bool:
     return call(entry.operations.memory.wait_for_all_work, entry.ordinal) == DONE
 
 
+def await_all_work(operation: str, device: int) -> None:
+    """Wait for the work on every stream of a MemoryManager's device."""
+    require_open(device)
+    if not _wait_for_all_work(device):
+        raise last_exception(operation)
+
+
 def await_other_users(operation: str, owners: list[object]) -> None:
     """Wait for the work on every stream, if others have had the address of any of this memory."""
     for device in {each.device for each in owners if isinstance(each, CachedAllocation) and each.is_shared}:
-        require_open(device)
-        if not _wait_for_all_work(device):
-            raise last_exception(operation)
+        await_all_work(operation, device)
 
 
 _by_address: dict[tuple[int, int], PluginAllocation] = {}

@@ -48,6 +48,14 @@ class ExecutionPolicy(Struct):
     stream: int
     # Declining would make the caller wait, so any route that stays on the stream is better, even a slow one.
     prefers_stream: bool
+    # That stream is being captured in a graph. The work runs at each replay, so it must rely on no memory of
+    # ours, and on no host thread.
+    is_captured: bool
+    # This is an upload that may wait, but it must follow the work on `stream`, and may leave its own last
+    # transfers running there. So the next upload's packing overlaps them.
+    ends_on_stream: bool
+    # A blocking call fails rather than being recorded in a graph, since its memory will not last.
+    refuses_capture: bool
 
 
 class MemoryOperations(Struct):
@@ -75,7 +83,10 @@ class MemoryOperations(Struct):
 class StreamOperations(Struct):
     """The compiled side of a StreamManager. Stream 0 is a device's default one."""
 
-    check_stream: int  # (ordinal, stream): fail if a caller's stream cannot be used now
+    find_owner: int  # (result, stream): the ordinal, or ELSEWHERE for a handle that every device has
+    find_capture: int  # (result, ordinal, stream): a number for the graph capture that it is in, or 0
+    # (block, policy), for a captured policy: `Operations.copy` for a Block that may overlap its source.
+    copy_via_temporary: int
     query_stream: int  # (ordinal, stream, may_wait): DONE once the stream's work is, and DECLINED before
     record_event: int  # (result, ordinal, stream): make an event for the work that the stream has now
     wait_for_event: int  # (event, ordinal, stream): make the stream's later work wait for the event
@@ -89,6 +100,7 @@ class Operations(Struct):
     # (blocks, count, policy), in place of `Plugin.copy`. The blocks are normalised, validated, not empty and
     # independent. They are all between the same two devices; or, if the policy allows no wait, in any mix of
     # its device and the host. It may decline at any point, since the fallback writes the same bytes again.
+    # Only under a captured policy can both sides of a block be the host's.
     copy: int
     memory: MemoryOperations
     streams: StreamOperations
@@ -149,6 +161,22 @@ class MemoryManager(abc.ABC):
         """The ordinal of the device that another library's address belongs to."""
 
     @abc.abstractmethod
+    def trim(self) -> None:
+        """Give back the idle device memory that the plugin keeps for its own use."""
+
+    @abc.abstractmethod
+    def pin(self, ordinal: int, address: int, nbytes: int, is_writable: bool) -> bool:
+        """Page-lock exactly these bytes of host memory. False means that some of them already are."""
+
+    @abc.abstractmethod
+    def unpin(self, ordinal: int, address: int) -> None:
+        """Undo the `pin` that starts there. It may wait, as `MemoryOperations.free` does."""
+
+    @abc.abstractmethod
+    def reachable_end(self, address: int) -> int:
+        """The address after the pinned or managed range that holds this one; 0 for ordinary memory."""
+
+    @abc.abstractmethod
     def host_memory_probe(self) -> int:
         """The address of a compiled function that works before any device is open; 0 if there is no driver.
 
@@ -169,5 +197,5 @@ class StreamManager(abc.ABC):
         """A new stream's handle. It lasts until the process ends."""
 
     @abc.abstractmethod
-    def stream_owner(self, stream: int) -> int | None:
-        """The ordinal that a caller's stream belongs to; None for a handle that every device has."""
+    def stream_owner(self, stream: int) -> int:
+        """`StreamOperations.find_owner`, which here needs no open device. UNANSWERED is a failure."""

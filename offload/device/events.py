@@ -11,6 +11,9 @@ class StreamEvent(Struct):
     device: int
     stream: int  # 0 is the device's default
     handle: int  # the plugin's; 0 until it is recorded, which stands for no work
+    capture: (
+        int  # the graph capture that the stream was in, or 0. Such an event is only an edge of the graph.
+    )
 
 
 @helper
@@ -19,9 +22,13 @@ def has_streams(device: int) -> bool:
 
 
 @helper
-def check_stream(device: int, stream: int) -> bool:
-    entry = entry_of(device)
-    return stream == 0 or call(entry.operations.streams.check_stream, entry.ordinal, stream) == DONE
+def find_capture(event: StreamEvent) -> bool:
+    """Set `event.capture` to that of its stream now. The default stream cannot be captured."""
+    entry, capture = entry_of(event.device), local(Word)
+    capture.value, find = 0, entry.operations.streams.find_capture
+    is_known = event.stream == 0 or call(find, capture, entry.ordinal, event.stream) == DONE
+    event.capture = capture.value
+    return is_known
 
 
 @helper
@@ -45,19 +52,24 @@ def record_event(event: StreamEvent) -> bool:
 
 
 @helper
-def stream_wait_event(device: int, stream: int, event: StreamEvent) -> bool:
-    """Make the stream's later work wait for the event. The calling thread does not wait."""
-    entry = entry_of(device)
-    wait_for_event = entry.operations.streams.wait_for_event
-    return event.handle == 0 or call(wait_for_event, event.handle, entry.ordinal, stream) == DONE
+def stream_wait_event(place: StreamEvent, event: StreamEvent) -> bool:
+    """Make later work on the stream of `place` wait for the event, if both are in one capture or in none.
+
+    The calling thread does not wait.
+    """
+    if event.handle == 0 or event.capture != place.capture:
+        return True
+    entry = entry_of(place.device)
+    return call(entry.operations.streams.wait_for_event, event.handle, entry.ordinal, place.stream) == DONE
 
 
 @helper
 def query_event(event: StreamEvent, may_wait: bool) -> int:
     """DONE once the event's work has finished, DECLINED before, or FAILED."""
+    if event.handle == 0 or event.capture:
+        return DONE
     entry = entry_of(event.device)
-    query = entry.operations.streams.query_event
-    return call(query, event.handle, entry.ordinal, may_wait) if event.handle else DONE
+    return call(entry.operations.streams.query_event, event.handle, entry.ordinal, may_wait)
 
 
 @helper

@@ -145,6 +145,16 @@ def targets() -> list[Target]:
     return _state.targets
 
 
+def known_memory_managers() -> set[MemoryManager]:
+    """It looks for no devices, since none can hold memory before somebody else has."""
+    return {each.memory for each in _state.targets or () if each.memory}
+
+
+def first_with_memory(preferred: Target) -> Target | None:
+    """The device through which host memory is pinned."""
+    return next((each for each in (preferred, *targets()) if each.memory), None)
+
+
 def absences() -> dict[str, str]:
     """Why each plugin without devices has none."""
     targets()

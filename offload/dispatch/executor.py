@@ -16,7 +16,7 @@ _LONGEST_PATTERN = 1 << 10  # no plugin carries more than this in a launch's par
 
 
 @helper
-def _changes_nothing(block: Block) -> bool:
+def changes_nothing(block: Block) -> bool:
     """Whether every byte would be copied onto itself."""
     for number in range(block.layout.rank):
         if block.layout.axes[number].dst_stride != block.layout.axes[number].src_stride:
@@ -52,7 +52,7 @@ def _copy_via_temporary(block: Block, policy: ExecutionPolicy) -> bool:
 
 
 @helper
-def _is_short_pattern(batch: Batch) -> bool:
+def is_short_pattern(batch: Batch) -> bool:
     block = batch.blocks[0]
     return batch.count == 1 and has_one_source_row(block) and row_bytes(block.layout) <= _LONGEST_PATTERN
 
@@ -65,7 +65,17 @@ def fits_on_stream(batch: Batch, device: int) -> bool:
         if region.accessor != device or region.device not in (HOST, device):
             return False
         is_pageable = region.device == HOST and region.kind == ORDINARY
-        if is_pageable and (region.is_written or not _is_short_pattern(batch)):
+        if is_pageable and (region.is_written or not is_short_pattern(batch)):
+            return False
+    return batch.direct_count == batch.count
+
+
+@helper
+def is_upload_to(batch: Batch, device: int) -> bool:
+    """Whether all of it goes straight from the host to that device."""
+    for number in range(batch.region_count):
+        region = batch.regions[number]
+        if region.device != (device if region.is_written else HOST):
             return False
     return batch.direct_count == batch.count
 
@@ -92,12 +102,12 @@ def _copy_together(blocks: Block, count: int, policy: ExecutionPolicy) -> bool:
 
 @compiled
 def run(batch: Batch, policy: ExecutionPolicy) -> int:
-    """Copy a validated batch. It is DECLINED only if the policy allows no wait, and the copy needs one.
+    """Copy a validated batch. Only a policy that keeps it on a stream can have it DECLINED.
 
-    Every fallback waits: it reads host memory, calls Python or frees a buffer. So without a wait the batch
-    must be one that `fits_on_stream`, and the plugin takes all of it or none.
+    Every fallback waits: it reads host memory, calls Python or frees a buffer. So on a stream the batch
+    must be one that `fits_on_stream` or `is_upload_to` the device, and the plugin takes all of it or none.
     """
-    if not policy.may_wait:
+    if policy.ends_on_stream or not policy.may_wait:
         return ask_plugin(batch.blocks, batch.count, policy) if batch.count else DONE
     start = 0
     while start < batch.direct_count:
@@ -106,6 +116,6 @@ def run(batch: Batch, policy: ExecutionPolicy) -> int:
             return FAILED
         start += count
     for number in range(batch.direct_count, batch.count):
-        if not (_changes_nothing(batch.blocks[number]) or _copy_via_temporary(batch.blocks[number], policy)):
+        if not (changes_nothing(batch.blocks[number]) or _copy_via_temporary(batch.blocks[number], policy)):
             return FAILED
     return DONE

@@ -5,8 +5,8 @@ Two rules keep this free of deadlock:
 - No stream ever waits for our threads. A Task goes onto a stream only when all that it depends on is on a
   stream too, or has finished. Otherwise a caller who synchronised the GPU could wait for a worker that is
   itself waiting for that caller.
-- A Task that needs threads waits for everything before it first, and takes staging memory only then. So a
-  Task that cannot start yet never holds up another queue's copy.
+- A Task that needs threads waits for everything before it first, but for the last transfers of uploads, and
+  takes staging memory only then. So a Task that cannot start yet never holds up another queue's copy.
 
 Python lets one thread at a time call `submit` for a Scheduler.
 """
@@ -18,18 +18,26 @@ from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from ..device.device_table import entry_of, open_device
 from ..device.events import (
     StreamEvent,
-    check_stream,
     query_event,
     query_stream,
     record_event,
     stream_wait_event,
 )
-from ..native import Struct, address_of, at, atomic_load, atomic_store, compiled, helper, libc, local
+from ..native import Struct, address_of, at, atomic_load, atomic_store, compiled, helper, libc, local, size_of
 from ..native.waiting import Spin, spin_once, start_spin
 from ..transfer.layouts import byte_count, row_bytes
-from .executor import fits_on_stream, run
-from .ordering import follow_current_streams
+from .capture import record
+from .executor import fits_on_stream, is_upload_to, run
 from .pending import add_pending, conclude
+from .prerequisites import (
+    count_events_before,
+    event_before,
+    find_blocker,
+    make_stream_follow,
+    query_events_before,
+    record_operand_events,
+    settle_capture,
+)
 from .tasks import (
     BROKEN,
     CANCELLED,
@@ -37,12 +45,9 @@ from .tasks import (
     ON_STREAM,
     WAITING,
     Task,
-    as_policy,
     await_start,
-    earlier_task,
     has_its_memory,
     note_failure,
-    operand_event,
     publish_state,
     release_inputs,
     set_inside_task,
@@ -75,7 +80,9 @@ class Scheduler(Struct):
     # If it is not 0, a stream of ours that follows the guarded Tasks on the caller's. See `Guard`.
     shadow_stream: int
     follows_operands: bool
-    submitted: int
+    # The stream has nothing but the last transfers of uploads, which wait for nobody. The next may pack.
+    has_only_uploads: bool
+    submitted: int  # not counting Tasks that were recorded in a graph, which are over out of turn
 
 
 @helper
@@ -90,22 +97,11 @@ def _record_failure(scheduler: Scheduler, task: Task) -> int:
     return BROKEN
 
 
-@helper
-def _event_before(task: Task, number: int) -> StreamEvent:
-    """The events that a Task follows: those of its operands' streams, and then the ends of earlier Tasks."""
-    operands = task.operand_streams.count
-    return operand_event(task, number) if number < operands else earlier_task(task, number - operands).end
-
-
-@helper
-def _count_events_before(task: Task) -> int:
-    return task.operand_streams.count + task.earlier.count
-
-
 @compiled
-def _run(scheduler: Scheduler, task: Task, may_wait: bool) -> int:
+def _run(scheduler: Scheduler, task: Task, may_wait: bool, ends_on_stream: bool) -> int:
     policy = local(ExecutionPolicy)
-    policy.is_deferred, policy.is_queued, policy.may_wait = False, True, may_wait
+    libc.memset(policy, 0, size_of(ExecutionPolicy))
+    policy.is_queued, policy.may_wait, policy.ends_on_stream = True, may_wait, ends_on_stream
     policy.device, policy.stream = scheduler.device, scheduler.stream
     policy.prefers_stream = scheduler.is_callers_stream
     if not has_its_memory(task, False):
@@ -117,30 +113,38 @@ def _run(scheduler: Scheduler, task: Task, may_wait: bool) -> int:
 
 
 @helper
-def _put_on_stream(scheduler: Scheduler, task: Task) -> int:
-    device, stream = scheduler.device, scheduler.stream
-    if task.needs_threads or not (scheduler.has_stream and fits_on_stream(task.batch, device)):
-        return DECLINED
-    for number in range(_count_events_before(task)):
-        if not stream_wait_event(device, stream, _event_before(task, number)):
-            return FAILED
-    outcome = _run(scheduler, task, False)
-    task.needs_threads = outcome == DECLINED
-    if outcome != DONE:
-        return outcome
-    task.end.device, task.end.stream = device, stream
+def _mark_end(scheduler: Scheduler, task: Task) -> int:
+    """Record the event for a Task whose work is now on the stream."""
     if not record_event(task.end):
         return FAILED
+    shadow = local(StreamEvent)
+    shadow.device, shadow.stream, shadow.capture = scheduler.device, scheduler.shadow_stream, 0
     is_shadowed = task.guards.count != 0 and scheduler.shadow_stream != 0
-    return DONE if not is_shadowed or stream_wait_event(device, scheduler.shadow_stream, task.end) else FAILED
+    return DONE if not is_shadowed or stream_wait_event(shadow, task.end) else FAILED
+
+
+@helper
+def _put_on_stream(scheduler: Scheduler, task: Task) -> int:
+    if task.needs_threads or not (scheduler.has_stream and fits_on_stream(task.batch, scheduler.device)):
+        return DECLINED
+    scheduler.has_only_uploads = False
+    outcome = _run(scheduler, task, False, False) if make_stream_follow(task) else FAILED
+    task.needs_threads = outcome == DECLINED
+    return _mark_end(scheduler, task) if outcome == DONE else outcome
+
+
+@helper
+def _may_end_on_stream(scheduler: Scheduler, task: Task) -> bool:
+    """On a caller's stream it may not, since we promise that such work is complete when the call returns."""
+    is_own_stream = scheduler.has_stream != 0 and not scheduler.is_callers_stream
+    return is_own_stream and is_upload_to(task.batch, scheduler.device)
 
 
 @helper
 def _query_work_before(scheduler: Scheduler, task: Task, may_wait: bool) -> int:
-    for number in range(_count_events_before(task)):
-        outcome = query_event(_event_before(task, number), may_wait)
-        if outcome != DONE:
-            return outcome
+    outcome = query_events_before(task, may_wait)
+    if outcome != DONE or (scheduler.has_only_uploads and _may_end_on_stream(scheduler, task)):
+        return outcome
     return _drain_stream(scheduler, may_wait)
 
 
@@ -158,36 +162,35 @@ def _await_work_before(scheduler: Scheduler, task: Task, role: int) -> int:
 
 
 @helper
-def _run_on_this_thread(scheduler: Scheduler, task: Task, role: int) -> int:
-    """DECLINED means that the devices are not ready, and that this thread cannot be spared to wait."""
-    outcome = _await_work_before(scheduler, task, role)
-    if outcome != DONE:
-        return outcome
-    # The Task may have waited for long, and nothing keeps alive the memory that was given as an address.
-    if not (has_its_memory(task, False) and validate(task.batch.regions, task.batch.region_count)):
-        return FAILED
-    return _run(scheduler, task, True)
-
-
-@helper
-def _find_blocker(task: Task) -> int:
-    """Set `task.blocker` to the first dependency that is not on a stream or finished. Returns its state."""
-    while task.dependencies_met < task.earlier.count:
-        earlier = earlier_task(task, task.dependencies_met)
-        state = atomic_load(earlier.state)
-        if state not in (ON_STREAM, FINISHED):
-            task.blocker = address_of(earlier)
-            return state
-        task.dependencies_met += 1
-    task.blocker = 0
-    return FINISHED
-
-
-@helper
 def _state_after(scheduler: Scheduler, task: Task, outcome: int, if_done: int) -> int:
     if outcome == FAILED:
         return _record_failure(scheduler, task)
     return if_done if outcome == DONE else WAITING
+
+
+@helper
+def _run_on_this_thread(scheduler: Scheduler, task: Task, role: int) -> int:
+    """The next state. It stays WAITING if the devices are not ready, and this thread cannot be spared."""
+    outcome = _await_work_before(scheduler, task, role)
+    if outcome != DONE:
+        return _state_after(scheduler, task, outcome, WAITING)
+    # The Task may have waited for long, and nothing keeps alive the memory that was given as an address.
+    if not (has_its_memory(task, False) and validate(task.batch.regions, task.batch.region_count)):
+        return _record_failure(scheduler, task)
+    scheduler.has_only_uploads = True
+    if _may_end_on_stream(scheduler, task):
+        outcome = _run(scheduler, task, True, True)
+        if outcome != DECLINED:
+            return _state_after(scheduler, task, outcome and _mark_end(scheduler, task), ON_STREAM)
+        if _drain_stream(scheduler) != DONE:
+            return _record_failure(scheduler, task)
+    return _state_after(scheduler, task, _run(scheduler, task, True, False), FINISHED)
+
+
+@helper
+def _blame_blocker(task: Task) -> bool:
+    reason = address_of(at(Task, task.blocker).failures.message)
+    return fail(EIO, "cancelled, because work that it depends on failed (%s)", reason)
 
 
 @compiled
@@ -196,17 +199,16 @@ def _start(scheduler: Scheduler, task: Task, role: int) -> int:
     if atomic_load(task.failures.code):
         _drain_stream(scheduler)  # callers rely on Tasks ending in order, cancelled ones too
         return CANCELLED
-    dependencies = _find_blocker(task)
+    dependencies = find_blocker(task)
     if dependencies == WAITING:
         return WAITING
     if dependencies != FINISHED:
-        reason = address_of(at(Task, task.blocker).failures.message)
-        fail(EIO, "cancelled, because work that it depends on failed (%s)", reason)
+        _blame_blocker(task)
         return _record_failure(scheduler, task)
     outcome = _put_on_stream(scheduler, task)
     if outcome != DECLINED:
         return _state_after(scheduler, task, outcome, ON_STREAM)
-    return _state_after(scheduler, task, _run_on_this_thread(scheduler, task, role), FINISHED)
+    return _run_on_this_thread(scheduler, task, role)
 
 
 @helper
@@ -250,8 +252,8 @@ def _is_within(task: Task, most_bytes: int) -> bool:
 
 @helper
 def _is_trivial(scheduler: Scheduler, task: Task) -> bool:
-    for number in range(_count_events_before(task)):
-        if _event_before(task, number).handle:
+    for number in range(count_events_before(task)):
+        if event_before(task, number).handle:
             return False
     for number in range(task.batch.region_count):
         if entry_of(task.batch.regions[number].accessor).operations.streams.record_event:
@@ -262,7 +264,7 @@ def _is_trivial(scheduler: Scheduler, task: Task) -> bool:
 @helper
 def _start_at_once(scheduler: Scheduler, task: Task) -> int:
     """The Task's next state; WAITING if it cannot start without a wait."""
-    if not is_empty(scheduler.backlog) or atomic_load(task.failures.code) or _find_blocker(task) != FINISHED:
+    if not is_empty(scheduler.backlog) or atomic_load(task.failures.code) or find_blocker(task) != FINISHED:
         return WAITING
     if _is_trivial(scheduler, task):
         return _start(scheduler, task, SUBMITTER)
@@ -270,40 +272,38 @@ def _start_at_once(scheduler: Scheduler, task: Task) -> int:
 
 
 @helper
-def _record_operand_events(scheduler: Scheduler, task: Task) -> bool:
-    """The Task follows the work that its operands' streams have now, and not what they are given later."""
-    if not follow_current_streams(task.batch, as_policy(task)):
-        return False
-    for number in range(task.operand_streams.count):
-        event = operand_event(task, number)
-        is_own = (
-            scheduler.has_stream and event.device == scheduler.device and event.stream == scheduler.stream
-        )
-        if not (is_own or (check_stream(event.device, event.stream) and record_event(event))):
-            return False
-    return True
+def _record_in_graph(task: Task) -> bool:
+    """A graph cannot wait for work outside it, so this thread does."""
+    if find_blocker(task) != FINISHED:
+        return _blame_blocker(task)
+    return (
+        query_events_before(task, True) == DONE
+        and make_stream_follow(task)
+        and record(task.batch, task.end)
+        and record_event(task.end)
+    )
 
 
 @compiled
 def submit(scheduler: Scheduler, task: Task) -> bool:
     """False means that nothing was queued. Any later failure is in the Task's state."""
     libc.sem_init(task.started, 0, 0)
-    callers_stream = scheduler.stream if scheduler.is_callers_stream else 0
+    task.end.device, task.end.stream = scheduler.device, scheduler.stream
     if not (
         open_device(scheduler.device)
-        and check_stream(scheduler.device, callers_stream)
-        and (not scheduler.follows_operands or _record_operand_events(scheduler, task))
-        and add_pending(task)
+        and settle_capture(task, scheduler.is_callers_stream)
+        and (not scheduler.follows_operands or record_operand_events(task, scheduler.has_stream))
+        and (_record_in_graph(task) if task.end.capture else add_pending(task))
     ):
         return False
-    state = _start_at_once(scheduler, task)
+    state = FINISHED if task.end.capture else _start_at_once(scheduler, task)
     if state == WAITING:
         task.is_brief = _is_within(task, _BRIEF_BYTES)
         if scheduler.is_callers_stream or not hand_over(scheduler.backlog, task, address_of(_start_first)):
             state = _start_in_caller(scheduler, task)
     if state != WAITING:
         publish_state(task, _tidy_up(task, state))
-    scheduler.submitted += 1
+    scheduler.submitted += task.end.capture == 0
     return True
 
 

@@ -1,10 +1,15 @@
-"""The way in for every entry point: validate, then run now or leave it to a Task, as the policy says."""
+"""The way in for every entry point: validate, then run now, record in a graph, or leave it to a Task."""
 
+from errno import EINVAL
+
+from ..core.errors import fail
 from ..device.contract import DONE, ExecutionPolicy
+from ..device.events import StreamEvent
 from ..native import compiled, helper, local, static
 from ..transfer.batches import Batch, borrow
 from ..transfer.builder import BlockBuilder
 from ..transfer.overlap import may_overlap_itself
+from .capture import record
 from .executor import run
 from .ordering import follow_current_streams, follow_stream
 from .pending import follow_queued_work
@@ -13,6 +18,8 @@ from .validation import validate_block
 
 BLOCKING = static(ExecutionPolicy)  # copy now, after what `ordering` lists, and return when that is complete
 BLOCKING.may_wait = True
+UNCAPTURED = static(ExecutionPolicy)  # the same, but a graph capture is an error rather than recording it
+UNCAPTURED.may_wait = UNCAPTURED.refuses_capture = True
 
 
 @helper
@@ -20,7 +27,14 @@ def execute(batch: Batch, policy: ExecutionPolicy) -> bool:
     """For a batch that has just been validated."""
     if policy.is_deferred:
         return add_batch(as_task(policy), batch)
-    return follow_current_streams(batch, policy) and follow_queued_work(batch) and run(batch, policy) == DONE
+    captured = local(StreamEvent)
+    if not follow_current_streams(batch, policy, captured):
+        return False
+    if captured.capture and policy.refuses_capture:
+        return fail(EINVAL, "this cannot be captured in a graph, which would outlive the memory that it uses")
+    if captured.capture:
+        return record(batch, captured)
+    return follow_queued_work(batch) and run(batch, policy) == DONE
 
 
 @compiled

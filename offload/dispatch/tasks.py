@@ -22,6 +22,7 @@ from ..native import (
     atomic_load,
     atomic_store,
     compiled,
+    copy_struct,
     helper,
     libc,
     local,
@@ -32,7 +33,7 @@ from ..native.waiting import Spin, back_off, start_spin, try_to_take
 from ..transfer.batches import Batch, extend
 
 # The values of `Task.state`. Nothing watches a stream, so a Task stays ON_STREAM even after its work there
-# is over; only its `end` event knows.
+# is over; only its `end` event knows. A Task that was recorded in a graph is FINISHED.
 WAITING, ON_STREAM, FINISHED, BROKEN, CANCELLED = range(5)
 
 
@@ -67,7 +68,7 @@ class Task(ExecutionPolicy):
     operand_streams: _List  # of StreamEvents, which are recorded when the Task is submitted
     earlier: _List  # of the addresses of the Tasks that it depends on
     guards: _List  # of Guards
-    end: StreamEvent
+    end: StreamEvent  # from submission on, it names the queue's stream and that stream's capture
 
     # For `scheduler` and `workers`.
     link: Link  # in its queue's Backlog
@@ -164,17 +165,25 @@ def add_guard(task: Task, address: int, is_kept_for_stream: bool) -> bool:
     return added != 0
 
 
+@helper
+def add_operand_event(task: Task, place: StreamEvent) -> bool:
+    """Add an event, yet to be recorded, on the stream of `place`."""
+    added = _append(task.operand_streams, size_of(StreamEvent))
+    if added:
+        copy_struct(at(StreamEvent, added), place)
+        at(StreamEvent, added).handle = 0
+    return added != 0
+
+
 @compiled
 def add_operand_stream(task: Task, device: int, stream: int) -> bool:
     """The device must be open, and have streams."""
     for number in range(task.operand_streams.count):
         if operand_event(task, number).device == device and operand_event(task, number).stream == stream:
             return True
-    added = _append(task.operand_streams, size_of(StreamEvent))
-    if added:
-        event = at(StreamEvent, added)
-        event.device, event.stream, event.handle = device, stream, 0
-    return added != 0
+    place = local(StreamEvent)
+    place.device, place.stream, place.capture = device, stream, 0
+    return add_operand_event(task, place)
 
 
 @compiled

@@ -5,30 +5,18 @@ their plugins confirm that the memory is there. That is the slow step, so a plan
 """
 
 from errno import EINVAL
-from typing import Annotated
 
 from ..core.errors import fail
+from ..core.pages import has_been_readable
 from ..device.allocation_table import end_in_table, validate_in_table
 from ..device.cache import is_dropped
 from ..device.contract import DONE, ELSEWHERE
 from ..device.device_table import DEVICE_TABLE, entry_of, is_open, open_device
-from ..native import Struct, Text, call, compiled, copy_struct, helper, local, static
-from ..native.libc import PAGE_BYTES, is_unreadable
+from ..native import Text, call, compiled, copy_struct, helper, local
 from ..transfer.blocks import HOST, IN_GPU_REACH, ORDINARY, Block, Region, find_span, side_of
 from ..transfer.builder import BlockBuilder
 from ..transfer.layouts import DST, SRC
 from .current_streams import find_libraries, gpu_that_may_use
-
-_KNOWN_PAGES = 4096
-
-
-class _Readable(Struct):
-    """Pages that the system has said can be read. Asking it takes longer than a small copy."""
-
-    pages: Annotated[list[int], _KNOWN_PAGES]
-
-
-_READABLE = static(_Readable)
 
 
 @helper
@@ -87,24 +75,15 @@ def _is_no_devices_memory(region: Region) -> bool:
 
 
 @helper
-def _has_been_readable(address: int) -> bool:
-    page = address // PAGE_BYTES
-    if page <= 0 or (_READABLE.pages[page % _KNOWN_PAGES] != page and is_unreadable(address)):
-        return False
-    _READABLE.pages[page % _KNOWN_PAGES] = page
-    return True
-
-
-@helper
 def _is_host_memory(region: Region) -> bool:
     """A freed device address, or an opaque device's, would pass for the host's and crash the process."""
     name, first, last = region.name, region.span.first, region.span.last
     if region.accessor == HOST and not _is_no_devices_memory(region):
         return False
-    if not _has_been_readable(first):
+    if not has_been_readable(first):
         return fail(EINVAL, "%s at %#lx is neither in host memory nor in a live allocation", name, first)
     template = "%s, of %ld bytes at %#lx, ends outside host memory"
-    return _has_been_readable(last) or fail(EINVAL, template, name, last + 1 - first, first)
+    return has_been_readable(last) or fail(EINVAL, template, name, last + 1 - first, first)
 
 
 @compiled

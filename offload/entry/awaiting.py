@@ -1,5 +1,6 @@
 """Ordering for an array that is not copied, but exported or read by our own Python code."""
 
+from ..device.events import StreamEvent
 from ..dispatch.current_streams import find_libraries, library_count
 from ..dispatch.ordering import follow_current_streams
 from ..dispatch.pending import follow_queued_work, is_anything_pending
@@ -35,5 +36,7 @@ def await_writers(view: View) -> bool:
     borrow(batch, builder, False)
     builder.regions[DST].is_written, batch.region_count = False, 1  # both sides are the same bytes
     return (
-        validate(batch.regions, 1) and follow_current_streams(batch, BLOCKING) and follow_queued_work(batch)
+        validate(batch.regions, 1)
+        and follow_current_streams(batch, BLOCKING, local(StreamEvent))
+        and follow_queued_work(batch)
     )

@@ -6,8 +6,9 @@ from ..core.errors import fail
 from ..device.contract import ExecutionPolicy
 from ..dispatch.submission import execute_block
 from ..native import Text, compiled, helper, libc, local, words
+from ..transfer.blocks import side_of
 from ..transfer.builder import BlockBuilder, add_axis, list_pages, normalise
-from ..transfer.layouts import DST, SRC
+from ..transfer.layouts import DST, SRC, stride
 from ..transfer.views import View, is_empty, pair_views
 
 
@@ -15,15 +16,19 @@ from ..transfer.views import View, is_empty, pair_views
 def _adopt_index(builder: BlockBuilder, side: int, index: View, length: int, name: Text) -> bool:
     """Make negative positions count from the end, and refuse those out of range."""
     positions, count = words(index.address), index.shape[0]
-    lowest, highest = length, -1
+    lowest, highest, is_consecutive = length, -1, True
     for number in range(count):
         position = positions[number]
         positions[number] = position = position + length if position < 0 else position
         lowest, highest = min(lowest, position), max(highest, position)
+        is_consecutive &= position == positions[0] + number
     if lowest < 0 or highest >= length:
         culprit = lowest - length if lowest < 0 else highest
         return fail(EINVAL, "%s holds %ld, but the axis has length %ld", name, culprit, length)
-    if count:
+    if count and is_consecutive:  # a plain slice, which has quicker routes than a list of pages
+        last = builder.layout.axes[builder.layout.rank - 1]
+        side_of(builder.block, side).address += lowest * stride(last, side)
+    elif count:
         list_pages(builder, side, index.address, lowest, highest)
     return True
 

@@ -221,6 +221,7 @@ def _carry_out(call: Call, policy: ExecutionPolicy) -> bool:
         if call.element_size == UNREADABLE:
             return fail(EINVAL, "the value is not an integer of 64 bits")
         place(builder.block.src, HOST, address_of(_EVERY_BYTE) + (call.element_size & 0xFF))
+        builder.block.src.region.is_value = True
     elif not _lay_out(builder, SRC, call, element_size, "src"):
         return False
     normalise(builder, DST)

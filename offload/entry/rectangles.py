@@ -98,5 +98,6 @@ def copy_rectangle(dst: View, src: View, rectangle: Rectangle, device: int, poli
         return False
     if not _place_rows(builder.block.src, src, src_rows, device, "src"):
         return False
+    builder.block.src.region.is_value = rectangle.is_fill
     normalise(builder, DST)
     return execute_block(builder, dst.stream, src.stream, policy)

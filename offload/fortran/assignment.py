@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.copying import copy, fill
+from ..arrays.copying import copy, copy_arrays, fill
 from ..arrays.creation import empty, from_pointer
 from ..arrays.device_array import as_array
 from ..device import registry
 from ..device.ownership import device_holding
+from ..dispatch.submission import UNCAPTURED
 from ..interop.destinations import (
     describe_destination,
     is_temporary,
@@ -67,7 +68,7 @@ def _copy_in_element_order(dst: Descriptor, src: Descriptor, truncate: bool) -> 
         copy(view, src.array)
     else:
         packed = empty(src.shape, src.dtype, device=device_of(describe(src.array)), order="F")
-        copy(packed, src.array)
+        copy_arrays(packed, src.array, UNCAPTURED)
         copy(dst.array, _reshaped(packed, dst.shape))
 
 

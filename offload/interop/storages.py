@@ -17,6 +17,7 @@ from .operand import TensorOperand
 from .tensors import TORCH, StorageImpl, plain_classes
 
 _DATA, _NBYTES = StorageImpl.data.offset, StorageImpl.nbytes.offset  # type: ignore[attr-defined]
+_LOWEST_HANDLE = 1 << 16
 
 
 class HeldStorage:
@@ -42,8 +43,20 @@ def _guard(task: Task, storage: int, is_kept_for_stream: bool) -> bool:
 
 
 @functools.cache
-def _torch_stream(handle: int, ordinal: int) -> Any:
+def torch_stream(handle: int, ordinal: int) -> Any:
     return sys.modules["torch"].cuda.ExternalStream(handle, ordinal)
+
+
+def is_pooled_stream(stream: Any, ordinal: int) -> bool:
+    """Whether it is one of PyTorch's own streams on that GPU, which are never destroyed.
+
+    PyTorch numbers those, whereas the number of anybody else's stream is its handle.
+    """
+    return bool(
+        type(stream) is sys.modules["torch"].cuda.Stream
+        and stream.device_index == ordinal
+        and stream.stream_id < _LOWEST_HANDLE
+    )
 
 
 def tensors_among(operands: Iterable[Any]) -> list[Any]:
@@ -57,18 +70,18 @@ def tensors_among(operands: Iterable[Any]) -> list[Any]:
     return tensors
 
 
-def protect(task: Task, tensors: list[Any], device: int, stream: int) -> list[Any]:
+def protect(task: Task, tensors: list[Any], device: int, stream: Any) -> list[Any]:
     """Returns the storages, which the caller must hold until the Task has been concluded.
 
-    `stream` is one on `device` that follows the Task's work there, or 0. The allocator uses that handle when
-    the memory is freed, so the stream must never be destroyed.
+    `stream` is PyTorch's object for one on `device` that follows the Task's work there, or None. The
+    allocator uses its handle when the memory is freed, so the stream must never be destroyed.
     """
     storages = []
     for tensor in tensors:
         storages.append(storage := tensor.untyped_storage())
-        is_recorded = stream != 0 and tensor.get_device() == device  # a GPU's ordinal is its number
+        is_recorded = stream is not None and tensor.get_device() == device  # a GPU's ordinal is its number
         if is_recorded:
-            tensor.record_stream(_torch_stream(stream, device))
+            tensor.record_stream(stream)
         if TORCH.impl_word and not _guard(task, storage._cdata, is_recorded):
             raise last_exception("queueing a tensor")
     return storages

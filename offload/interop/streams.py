@@ -1,4 +1,4 @@
-"""Other libraries' streams: the handle in a stream object, and PyTorch's and CuPy's current ones."""
+"""Other libraries' streams: the handle in a stream or an event, and PyTorch's and CuPy's current ones."""
 
 import ctypes
 import functools
@@ -10,26 +10,56 @@ from typing import Any
 from ..dispatch import current_streams
 from .tensors import current_stream_function
 
-_HANDLE_ATTRIBUTES = ("cuda_stream", "ptr", "handle")  # PyTorch's, CuPy's and numba's
+_STREAM_ATTRIBUTES = ("cuda_stream", "ptr", "handle")  # PyTorch's, CuPy's and numba's
+_EVENT_ATTRIBUTES = ("cuda_event", "event_id", "ptr", "handle")  # PyTorch has two kinds
+# For the classes of stream seen so far whose handle is a plain attribute, which is the quickest way to it.
+_plain_attributes: dict[type, str] = {}
+
+
+def _as_handle(handle: Any) -> int | None:
+    if isinstance(handle, ctypes.c_void_p):
+        return handle.value or 0
+    if type(handle).__name__ in ("CUstream", "cudaStream_t", "CUevent", "cudaEvent_t"):
+        return int(handle)
+    is_integer = (
+        hasattr(handle, "__index__") and not isinstance(handle, bool) and not getattr(handle, "shape", ())
+    )
+    return operator.index(handle) if is_integer else None
 
 
 def stream_handle(operation: str, stream: Any) -> int:
+    if name := _plain_attributes.get(type(stream)):
+        return getattr(stream, name)  # type: ignore[no-any-return]
+    if type(stream) is int:
+        return stream
+    name = next((name for name in _STREAM_ATTRIBUTES if hasattr(stream, name)), None)
+    given = getattr(stream, name) if name else stream
     if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    handle = next((getattr(stream, name) for name in _HANDLE_ATTRIBUTES if hasattr(stream, name)), stream)
-    if isinstance(handle, ctypes.c_void_p):
-        return handle.value or 0
-    if type(handle).__name__ in ("CUstream", "cudaStream_t"):
-        return int(handle)
-    if (
-        isinstance(handle, bool)
-        or not hasattr(handle, "__index__")
-        or (hasattr(stream, "shape") and stream.shape)
-    ):
+        handle = int(stream.__cuda_stream__()[1])
+        if (
+            name
+            and type(given) is int
+            and given == handle
+            and type(stream).__module__.startswith(("torch", "cupy"))
+        ):
+            _plain_attributes[type(stream)] = name
+        return handle
+    found = None if getattr(stream, "shape", ()) else _as_handle(given)
+    if found is None:
         raise TypeError(
             f"{operation}: {stream!r} is not a numba, CuPy or PyTorch stream, nor a stream's handle"
         )
-    return operator.index(handle)
+    return found
+
+
+def event_handle(event: Any) -> int | None:
+    """That of another library's event; 0 if it has never been recorded, and None for anything else."""
+    device = getattr(getattr(event, "device", None), "type", "cuda")
+    if device == "cuda" and any(kind.__name__.endswith("Event") for kind in type(event).__mro__):
+        for name in _EVENT_ATTRIBUTES:
+            if hasattr(event, name):
+                return _as_handle(getattr(event, name))
+    return None
 
 
 @functools.cache

@@ -12,6 +12,7 @@ import numpy as np
 from ..arrays.device_array import DeviceArray
 from ..arrays.explanation import check_copy
 from ..device import registry
+from ..dispatch.submission import BLOCKING
 from ..interop.operand import Described
 from ..interop.views import addresses_of
 from ..native import with_cleanup
@@ -168,7 +169,7 @@ def target_update(
     # One NumPy view is the usual case, and needs no checks ahead of the copy's own.
     view: Any = views[0] if type(views) is list and len(views) == 1 else None
     if type(view) is np.ndarray and (mapping := _look_up(operation, table, view, present)):
-        update(operation, view, mapping.shift, target.number, views is to)
+        update(operation, view, mapping.shift, target.number, views is to, BLOCKING)
         return
     updates = []
     for views, is_upload in ((to, True), (from_, False)):
@@ -179,4 +180,4 @@ def target_update(
     for array, mapping, _ in updates[1:]:  # so that one that overlaps itself is refused before any is written
         check_copy(operation, device_copy_of(array, mapping.shift, target.number), array)
     for array, mapping, is_upload in updates:
-        update(operation, array, mapping.shift, target.number, is_upload)
+        update(operation, array, mapping.shift, target.number, is_upload, BLOCKING)

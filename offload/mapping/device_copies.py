@@ -2,8 +2,8 @@
 
 from ..arrays.copying import copy_items, copy_views_for_python
 from ..core.errors import last_exception
-from ..device.contract import DECLINED, FAILED
-from ..dispatch.submission import BLOCKING
+from ..device.contract import DECLINED, FAILED, ExecutionPolicy
+from ..dispatch.submission import UNCAPTURED
 from ..interop.destinations import note_written
 from ..interop.operand import Described, Operand, operand_of
 from ..interop.views import addresses_of, plain_dtype, read_view
@@ -17,7 +17,7 @@ def device_copy_of(array: Described, shift: int, device: int, owner: object = No
 
 
 @builtin
-def _update_plain(array: Object, shift: int, device: int, is_upload: bool) -> int:
+def _update_plain(array: Object, shift: int, device: int, is_upload: bool, policy: ExecutionPolicy) -> int:
     """It declines a dtype that is not plain. Describing the device's copy in Python would double the cost."""
     here, there = local(View), local(View)
     if not plain_dtype(array):
@@ -26,15 +26,23 @@ def _update_plain(array: Object, shift: int, device: int, is_upload: bool) -> in
     read_view(there, array)
     there.address, there.device, there.is_writable = here.address + shift, device, True
     dst, src = (there, here) if is_upload else (here, there)
-    return copy_views_for_python(dst, src, BLOCKING)
+    return copy_views_for_python(dst, src, policy, False)
 
 
-def update(operation: str, array: Described, shift: int, device: int, is_upload: bool) -> None:
-    """Copy `array` to its copy on the device, or back."""
-    outcome = _update_plain(array, shift, device, is_upload)
+def update(
+    operation: str,
+    array: Described,
+    shift: int,
+    device: int,
+    is_upload: bool,
+    policy: ExecutionPolicy = UNCAPTURED,
+) -> None:
+    """Copy `array` to its copy on the device, or back. By default a graph may not record that."""
+    outcome = _update_plain(array, shift, device, is_upload, policy)
     if outcome == DECLINED:
         there = device_copy_of(array, shift, device)
-        copy_items(operation, *((there, array) if is_upload else (array, there)))
+        dst, src = (there, array) if is_upload else (array, there)
+        copy_items(operation, dst, src, policy)
     elif outcome == FAILED:
         raise last_exception(operation)
     elif not is_upload:

@@ -48,6 +48,7 @@ PyType_IsSubtype = external("PyType_IsSubtype", returns_int=True)
 Py_AddPendingCall = external("Py_AddPendingCall")
 Py_BuildValue = external("Py_BuildValue", fixed=1)
 Py_DecRef = external("Py_DecRef")
+Py_IncRef = external("Py_IncRef")
 Py_MakePendingCalls = external("Py_MakePendingCalls", returns_int=True)
 
 _LONG_SUBCLASS = 1 << 24

@@ -5,9 +5,9 @@ from typing import Any
 
 from ..core.errors import exception_for, pass_on_report, recording_failure, report_as
 from ..device import allocation, registry
+from ..inflight import reaper
 from ..interop import readers
 from ..native import Word, is_called_from_foreign_thread, users_callback
-from ..queues import reaper
 from .from_python import must_raise
 
 

@@ -15,9 +15,9 @@ from typing import Any
 from ..core.errors import OffloadError
 from ..device import registry
 from ..entry.openmp import MEMCPY, MEMCPY_RECT, MEMSET
+from ..inflight.failures import FailureGroup
 from ..interop.destinations import as_destination_pointer
 from ..interop.readers import as_pointer
-from ..queues.failures import FailureGroup
 from ..queues.task_queue import Event, TaskQueue
 from ..transfer.blocks import HOST
 from .dependences import Dependence, DependenceTable
@@ -98,7 +98,7 @@ def _spawn(count: int | None, objects: DependObjects, routine: int, dst: Any, sr
                 )
                 queue.submit(event, (dst, src), earlier)
                 _state.dependences.enter(dependences, event)
-    except OffloadError:
+    except (OffloadError, ValueError):
         return refusal(routine)
     tasks = _state.thread.tasks
     while tasks and not tasks[0]._may_matter:

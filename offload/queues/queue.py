@@ -9,33 +9,13 @@ from ..arrays.copying import copy_arrays, fill_array
 from ..arrays.indexed import copy_by_index
 from ..arrays.plans import Plan, run_plan
 from ..device import registry
-from ..device.device_table import require_open
-from ..device.registry import Target
+from ..inflight.callers_streams import place_of_stream
+from ..inflight.failures import FailureGroup
 from ..interop.destinations import is_temporary, temporary_error
-from ..interop.streams import stream_handle
 from . import rectangles
-from .failures import FailureGroup
 from .task_queue import Dependencies, Event, TaskQueue
 
 _CAPABILITIES = {"memcpy2d": "strided", "copy2d": "strided", "memset2d": "fill", "fill2d": "fill"}
-
-
-def _place_of_stream(stream: Any, device: int | None) -> tuple[Target, int]:
-    handle = stream_handle("Queue", stream)
-    target = registry.target(device)
-    if device is None and not target.streams:
-        target = next((each for each in registry.targets() if each.streams), target)
-    if not target.streams:
-        raise ValueError(f"Queue: device {target.number} is not a GPU, so it has no streams")
-    require_open(target.number)
-    ordinal = target.streams.stream_owner(handle)
-    if ordinal is None:  # every GPU has these handles, but PyTorch's object knows its own
-        ordinal = getattr(stream, "device_index", target.ordinal)
-    if device is not None and ordinal != target.ordinal:
-        raise ValueError(
-            f"Queue: the stream belongs to device {registry.gpu_number(ordinal)}, not to {device}"
-        )
-    return registry.target(registry.gpu_number(ordinal)), handle
 
 
 class Queue:
@@ -46,12 +26,13 @@ class Queue:
     later failure raises from `wait`, and cancels what follows it.
 
     On a GPU it runs on a stream of its own, or on the given numba, CuPy or PyTorch stream or handle. There,
-    an operation that needs host threads, as pageable memory does, is complete when the call returns.
+    an operation that needs host threads, as pageable memory does, is complete when the call returns. While
+    that stream is being captured, operations are recorded in the graph.
     """
 
     def __init__(self, device: int | None = None, stream: Any = None, sync_operands: bool = True) -> None:
         target, handle = (
-            (registry.target(device), None) if stream is None else _place_of_stream(stream, device)
+            (registry.target(device), None) if stream is None else place_of_stream("Queue", stream, device)
         )
         self._target, self._failures = target, FailureGroup()
         self._tasks = TaskQueue(target, handle, bool(sync_operands), stream)
@@ -192,10 +173,13 @@ class Queue:
             raise ValueError(f"supports: {operation!r} is not one of {', '.join(_CAPABILITIES)}")
         return _CAPABILITIES[operation] in self._target.plugin.capabilities
 
-    def wait(self) -> None:
-        """Return when all that was queued is complete. Raises OffloadError for the first failure."""
+    def wait(self, *, timeout: float | None = None) -> None:
+        """Return when all that was queued is complete. Raises OffloadError for the first failure.
+
+        After `timeout` seconds it raises TimeoutError, and the work goes on.
+        """
         failures = self._failures
-        self._tasks.finish()
+        self._tasks.finish(timeout)
         if failures.has_failed:
             self._failures = FailureGroup() if self._failures is failures else self._failures
             raise failures.tell()

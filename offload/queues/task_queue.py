@@ -4,19 +4,20 @@
 """
 
 import bisect
-import collections
-import contextlib
+import math
 import os
-import sys
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from ..core.errors import last_exception
+from ..device import registry
 from ..device.device_table import require_open
 from ..device.registry import Target
 from ..dispatch.pending import release_task, retire_task
+from ..dispatch.prerequisites import add_foreign_event
 from ..dispatch.scheduler import Scheduler, abandon, state_of, submit
 from ..dispatch.tasks import (
     BROKEN,
@@ -29,10 +30,12 @@ from ..dispatch.tasks import (
     initialise_task,
 )
 from ..dispatch.workers import Backlog
-from ..interop.storages import protect, tensors_among
-from ..native import as_method, finaliser, prepare_finalisers, with_gil, without_gil
-from . import reaper
-from .failures import FailureGroup
+from ..inflight import reaper
+from ..inflight.failures import FailureGroup
+from ..inflight.spare_streams import OwnStream, is_in_capture
+from ..interop.storages import protect, tensors_among, torch_stream
+from ..interop.streams import event_handle
+from ..native import as_method, with_gil, without_gil
 
 _add_dependency = with_gil(add_dependency)
 _retire_task = with_gil(retire_task)
@@ -41,10 +44,9 @@ _initialise_task = with_gil(initialise_task, undone_by=_release_task)
 _submit = without_gil(submit)  # even a launch waits, if the driver's own queue is full
 _await_start = without_gil(await_start)
 _state_of = without_gil(state_of)
+_add_foreign_event = without_gil(add_foreign_event)
 
-# By device, the streams that no queue has at present. They are reused and never destroyed, because PyTorch's
-# allocator keeps the handle of any stream that a tensor was used on.
-_spare_streams: collections.defaultdict[int, list[int]] = collections.defaultdict(list)
+_LONGEST_NAP = 0.001  # seconds
 
 
 class _OwnedTask(Task):
@@ -82,7 +84,20 @@ class Event:
             state = _state_of(self._queue.scheduler, self._task, may_wait)
         return state
 
-    def _finish(self) -> int:
+    def _await_within(self, timeout: float) -> None:
+        """The driver has no wait with a limit, so this asks, at intervals of an eighth of the time so far."""
+        if math.isnan(timeout):
+            raise ValueError("wait: the timeout is NaN")
+        began = time.monotonic()
+        while not self.done():
+            waited = time.monotonic() - began
+            if waited >= timeout:
+                raise TimeoutError(f"{self._operation.decode()}: not complete after {timeout} s")
+            time.sleep(min(waited / 8, timeout - waited, _LONGEST_NAP))
+
+    def _finish(self, timeout: float | None) -> int:
+        if timeout is not None:
+            self._await_within(timeout)
         state = self._state(True)
         self._queue.retire(self._number + 1)
         return state
@@ -91,16 +106,19 @@ class Event:
         """Whether the operation is over, in success or failure. It never waits."""
         return self._state(False) >= FINISHED
 
-    def wait(self) -> None:
-        """Return when the operation is complete. Raises OffloadError if it failed or was cancelled."""
-        state = self._finish()
+    def wait(self, *, timeout: float | None = None) -> None:
+        """Return when the operation is complete. Raises OffloadError if it failed or was cancelled.
+
+        After `timeout` seconds it raises TimeoutError, and the operation goes on.
+        """
+        state = self._finish(timeout)
         if state == CANCELLED:
             raise self._failures.tell(f"{self._operation.decode()}: cancelled by an earlier failure: ")
         if state == BROKEN:
             raise self._failures.tell()
 
 
-Dependencies = Event | Iterable[Event] | None
+Dependencies = Any  # None, an Event or another library's, or an iterable of those
 
 
 class TaskQueue:
@@ -113,8 +131,8 @@ class TaskQueue:
         follows_operands: bool = True,
         stream_owner: object = None,
     ) -> None:
-        prepare_finalisers()
-        self._own_streams: list[int] = []  # at most one
+        self._own_stream = OwnStream(target)
+        self._relay: OwnStream | None = None  # it waits for other libraries' events
         self._target, self._stream_owner, self._lock = target, stream_owner, threading.RLock()
         require_open(target.number)
         # By number: an Event, and all that it keeps alive. Any thread may retire entries without the lock,
@@ -128,37 +146,47 @@ class TaskQueue:
         self.scheduler = Scheduler(
             device=target.number,
             has_stream=target.streams is not None,
-            stream=self._own_stream() if target.streams and stream is None else stream or 0,
+            stream=self._own_stream.handle() if target.streams and stream is None else stream or 0,
             is_callers_stream=stream is not None,
             follows_operands=follows_operands,
         )
         _queues.add(weakref.ref(self, _queues.discard))
 
-    def _own_stream(self) -> int:
-        if not self._own_streams:
-            assert self._target.streams
-            try:
-                self._own_streams.append(_spare_streams[self._target.number].pop())
-            except IndexError:
-                self._own_streams.append(self._target.streams.create_stream(self._target.ordinal))
-        return self._own_streams[0]
-
     def _protect(self, task: Task, tensors: list[Any]) -> object:
-        stream = self._own_stream() if self._target.streams else 0
+        device, stream = self._target.number, self._own_stream.handle() if self._target.streams else 0
         if self._is_on_callers_stream:  # its owner may destroy it, so PyTorch is told of ours instead
             self.scheduler.shadow_stream = stream
-        return protect(task, tensors, self._target.number, stream)
+        return protect(task, tensors, device, torch_stream(stream, device) if stream else None)
 
     def _follow_other_thread(self, event: Event) -> object:
         """The handle of the per-thread default stream means another stream on each thread."""
         last = self._pending_event(self.scheduler.submitted - 1)
-        return self._add_dependencies(event, last if last and not last._failures.has_failed else None)
+        return self._add_dependencies(event, last if last and not last._failures.has_failed else ())
 
-    def _add_dependencies(self, event: Event, depends_on: Dependencies) -> tuple[Event, ...]:
-        events = (depends_on,) if isinstance(depends_on, Event) else tuple(depends_on or ())
+    def _follow_foreign_event(self, event: Event, foreign: object) -> None:
+        handle = event_handle(foreign)
+        if handle is None:
+            raise TypeError(
+                f"depends_on holds {foreign!r}, which is not an offload.Event, nor a CUDA library's"
+            )
+        if not handle:
+            return
+        with self._lock:
+            gpu = self._target if self._target.streams else registry.target(registry.gpu_number(0))
+            require_open(gpu.number)
+            self._relay = self._relay or OwnStream(gpu)
+            is_added = _add_foreign_event(event._task, handle, gpu.number, self._relay.handle())
+            if is_in_capture(gpu.number, self._relay.handle()):
+                self._relay.give_back()
+        if not is_added:
+            raise last_exception(event._operation.decode())
+
+    def _add_dependencies(self, event: Event, depends_on: Dependencies) -> tuple[object, ...]:
+        events = tuple(depends_on) if isinstance(depends_on, Iterable) else (depends_on,)
         for earlier in events:
             if not isinstance(earlier, Event):
-                raise TypeError(f"depends_on holds {earlier!r}, which is not an offload.Event")
+                self._follow_foreign_event(event, earlier)
+                continue
             # On a caller's stream the Scheduler would wait for this too, but Ctrl-C could not stop it there.
             while self._is_on_callers_stream and not _await_start(earlier._task):
                 pass
@@ -185,7 +213,11 @@ class TaskQueue:
             if not _submit(self.scheduler, event._task):
                 del self._pending[event._number]
                 raise last_exception(event._operation.decode())
-            self._last_thread = thread
+            if event._number == self.scheduler.submitted:  # it was recorded in a graph, so it is over already
+                del self._pending[event._number]
+                event._number = -1
+            else:
+                self._last_thread = thread
         return event
 
     def _pending_event(self, number: int) -> Event | None:
@@ -213,10 +245,10 @@ class TaskQueue:
         else:
             self.retire(numbers.stop)
 
-    def finish(self) -> None:
+    def finish(self, timeout: float | None = None) -> None:
         """Wait for all that has been submitted. It raises no failure."""
         if event := self._pending_event(self.scheduler.submitted - 1):
-            event._finish()
+            event._finish(timeout)
 
     def rest(self) -> None:
         """If there is no work, leave the reaper's list. Only the reaper calls it, so no Ctrl-C comes here."""
@@ -237,17 +269,8 @@ class TaskQueue:
         self.finish()
         with self._lock:
             self._rest_if_idle()
-        self._give_stream_back()
-
-    def _give_stream_back(self) -> None:
-        # One `pop` takes the handle, so that two threads cannot both give it back.
-        with contextlib.suppress(IndexError):
-            _spare_streams[self._target.number].append(self._own_streams.pop())
-
-    @finaliser
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and hasattr(self, "_target"):
-            self._give_stream_back()
+        self._own_stream.give_back()
+        self._relay = None
 
     def _start_afresh(self) -> None:
         """In a forked child, fail what was pending, since the workers exist only in the parent."""
@@ -264,7 +287,6 @@ _queues: set[weakref.ref[TaskQueue]] = set()
 
 
 def _after_fork() -> None:
-    _spare_streams.clear()
     for reference in list(_queues):
         if queue := reference():
             queue._start_afresh()

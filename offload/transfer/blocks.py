@@ -34,6 +34,7 @@ class Region(Struct):
     device: int  # OpenMP's device number
     span: Span
     is_bare: bool  # it was given as an address, so nothing but the caller vouches for `device`
+    is_value: bool  # it is what a fill repeats, and may be read at any time from the call on
     is_written: bool
     name: Text  # what an error calls it
 

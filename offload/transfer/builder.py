@@ -50,7 +50,7 @@ def begin(builder: BlockBuilder, nbytes: int) -> None:
 def place(side: Side, device: int, address: int, is_bare: bool = False) -> None:
     """Say where a side of a Block from `begin` lies."""
     side.address, side.pages = address, 0
-    side.region.device, side.region.is_bare = device, is_bare
+    side.region.device, side.region.is_bare, side.region.is_value = device, is_bare, False
 
 
 @inline

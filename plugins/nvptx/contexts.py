@@ -22,7 +22,7 @@ class Context(Struct):
     # The driver's number for this life of the context. A reset keeps the handle, but changes the number. It
     # is 0 with a driver from before CUDA 12, which has none.
     life: int
-    stand_in_stream: int  # see `default_stream`
+    stand_in_stream: int
 
 
 @compiled
@@ -109,30 +109,41 @@ def is_legacy_stream_forbidden() -> bool:
 
 
 @compiled
+def order_after(later: int, earlier: int) -> bool:
+    """Make one stream's next work wait for what another has now."""
+    event = local(Word)
+    if not ok(driver.cuEventCreate(event, driver.CU_EVENT_DISABLE_TIMING), "cuEventCreate"):
+        return False
+    is_ordered = ok(driver.cuEventRecord(event.value, earlier), "cuEventRecord") and ok(
+        driver.cuStreamWaitEvent(later, event.value, 0), "cuStreamWaitEvent"
+    )
+    driver.cuEventDestroy(event.value)
+    return is_ordered
+
+
+@compiled
+def stand_in_stream(context: Context) -> int:
+    """A blocking stream of our own, for where the legacy stream may not be used; 0 on failure."""
+    new = local(Word)
+    if not context.stand_in_stream and ok(
+        driver.cuStreamCreateWithPriority(new, 0, driver.TOP_PRIORITY), "cuStreamCreateWithPriority"
+    ):
+        context.stand_in_stream = new.value
+    return context.stand_in_stream
+
+
+@compiled
 def default_stream(context: Context) -> int:
     """The stream by which to follow the default stream of the current context; 0 on failure.
 
-    That is the legacy stream itself, unless it is forbidden. Then a blocking stream of our own stands in,
-    since its work follows the legacy stream's earlier work. Waiting for an event of its own gives it some
-    work; without that, synchronising it would return at once.
+    That is the legacy stream itself, unless it is forbidden. Then the stand-in serves, since its work follows
+    the legacy stream's earlier work. Waiting for an event of its own gives it some work; without that,
+    synchronising it would return at once.
     """
     if not is_legacy_stream_forbidden():
         return CU_STREAM_LEGACY
-    new = local(Word)
-    if not context.stand_in_stream:
-        if not ok(
-            driver.cuStreamCreateWithPriority(new, 0, driver.TOP_PRIORITY), "cuStreamCreateWithPriority"
-        ):
-            return 0
-        context.stand_in_stream = new.value
-    stream = context.stand_in_stream
-    if not ok(driver.cuEventCreate(new, driver.CU_EVENT_DISABLE_TIMING), "cuEventCreate"):
-        return 0
-    is_linked = ok(driver.cuEventRecord(new.value, stream), "cuEventRecord") and ok(
-        driver.cuStreamWaitEvent(stream, new.value, 0), "cuStreamWaitEvent"
-    )
-    driver.cuEventDestroy(new.value)
-    return stream if is_linked else 0
+    stream = stand_in_stream(context)
+    return stream if stream and order_after(stream, stream) else 0
 
 
 @helper
@@ -157,12 +168,16 @@ def _call_in(context: Context, function: int, first: int, second: int, third: in
     return result if leave(entered, True) else _NOT_ENTERED
 
 
-def require_in(context: Context, function: Callable[..., int], *arguments: object) -> None:
-    """`driver.require` in a context. It is one compiled call, so Ctrl-C cannot leave that current."""
+def call_in(context: Context, function: Callable[..., int], *arguments: object) -> int:
+    """The driver's result, in a context. It is one compiled call, so Ctrl-C cannot leave that current."""
     result = _call_in(context, driver.TABLE.address_of(function), *(*arguments, 0, 0, 0)[:3])  # type: ignore[arg-type]
     if result == _NOT_ENTERED:
         raise last_exception(function.__name__)
-    driver.check(result, function)
+    return result
+
+
+def require_in(context: Context, function: Callable[..., int], *arguments: object) -> None:
+    driver.check(call_in(context, function, *arguments), function)
 
 
 def make_in(context: Context, function: Callable[..., int], *arguments: object) -> int:

@@ -2,16 +2,29 @@
 
 from offload.core.errors import log_fallback
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
-from offload.native import compiled, helper, local
+from offload.native import Word, compiled, helper, local
 from offload.transfer.blocks import Block, fills_device_with_narrow_rows
 
-from .contexts import default_stream, enter, finish, finish_default_stream, outcome_on_leaving
+from .contexts import enter, finish, finish_default_stream, outcome_on_leaving, resolve_stream
+from .engine import enqueue
 from .gpus import GPUS, Gpu, gpu_for, has_custom_context
-from .launch import enqueue, enqueue_fill, prepare_kernels
+from .kinds import PAGEABLE, farther_kind
+from .launch import can_launch, launch_fill, launch_kernels, prepare_kernels
 from .pitched import start_by_driver
-from .pointers import PAGEABLE, farther_kind
-from .routes import DECLINE, DRIVER, FILL, KERNEL, STAGED_ON_GPU, Reason, choose_route, is_between_gpus
-from .staging import copy_staged
+from .routes import (
+    DECLINE,
+    DRIVER,
+    FILL,
+    KERNEL,
+    SCRATCH,
+    STAGED,
+    Reason,
+    choose_route,
+    is_between_gpus,
+    is_staged_via_scratch,
+)
+from .scratch import copy_via_scratch, copy_via_temporary
+from .staging import copy_staged, ring_for
 
 
 @helper
@@ -27,15 +40,30 @@ def _follow_default_streams(gpu: Gpu, block: Block, route: int, stream: int) -> 
         return False
     if has_custom_context(gpu):
         return finish_default_stream(gpu.primary_context)
-    return route in (KERNEL, DRIVER, FILL) or finish(stream, True)
+    return route not in (STAGED, DECLINE) or finish(stream, True)
 
 
 @helper
-def _stream_for(gpu: Gpu, policy: ExecutionPolicy) -> int:
-    """The GPU's context must be current. 0 is a failure, unless it is the caller's own stream."""
-    if not policy.may_wait:
-        return policy.stream
-    return gpu.side_stream if policy.is_queued and gpu.side_stream else default_stream(gpu.context)
+def _stays_on_stream(policy: ExecutionPolicy) -> bool:
+    return not policy.may_wait or policy.ends_on_stream != 0
+
+
+@helper
+def _find_stream(stream: Word, gpu: Gpu, policy: ExecutionPolicy) -> bool:
+    """The GPU's context must be current."""
+    if _stays_on_stream(policy):
+        return resolve_stream(stream, gpu.context, policy.stream)
+    return resolve_stream(stream, gpu.context, gpu.side_stream if policy.is_queued else 0)
+
+
+@helper
+def _conclude(outcome: int, stream: int, policy: ExecutionPolicy) -> int:
+    """Wait for the stream, unless the policy leaves that to the caller.
+
+    The driver's blocking copies would need this too: they may return before an upload, or a copy within a
+    device, has ended.
+    """
+    return outcome if _stays_on_stream(policy) or finish(stream, outcome != FAILED) else FAILED
 
 
 @compiled
@@ -43,39 +71,52 @@ def _copy_on_stream(
     gpu: Gpu, blocks: Block, count: int, route: int, stream: int, policy: ExecutionPolicy
 ) -> int:
     """The routes that are only work on one stream."""
+    outcome = copy_via_scratch(gpu, blocks, count, stream, policy, False) if route == SCRATCH else DECLINED
     if route == DRIVER:
-        outcome = start_by_driver(blocks, stream, policy.may_wait)
+        outcome = start_by_driver(blocks, stream, not _stays_on_stream(policy))
     elif route == FILL:
-        outcome = DONE if enqueue_fill(gpu, blocks, stream) else FAILED
-    else:
+        outcome = DONE if launch_fill(gpu, blocks, stream) else FAILED
+    elif route == KERNEL:
+        outcome = DONE if launch_kernels(gpu, blocks, count, stream, policy) else FAILED
+    elif outcome == DECLINED:
         outcome = DONE if enqueue(gpu, blocks, count, stream, policy) else FAILED
-    # The driver's blocking copies would need this wait too: they may return before an upload, or a copy
-    # within a device, has ended.
-    return outcome if not policy.may_wait or finish(stream, outcome != FAILED) else FAILED
+    return _conclude(outcome, stream, policy)
+
+
+@compiled
+def _copy_through_slots(gpu: Gpu, blocks: Block, count: int, policy: ExecutionPolicy) -> int:
+    stream = policy.stream if policy.ends_on_stream else ring_for(gpu, blocks, count).stream
+    outcome = DECLINED
+    if stream and can_launch(gpu, blocks) and is_staged_via_scratch(blocks, count, policy):
+        outcome = copy_via_scratch(gpu, blocks, count, stream, policy, True)
+    if stream and outcome == DECLINED:
+        outcome = copy_staged(gpu, blocks, count, stream, policy)
+    return _conclude(outcome, stream, policy) if stream else DECLINED
 
 
 @helper
 def _take_route(gpu: Gpu, blocks: Block, count: int, route: int, policy: ExecutionPolicy) -> int:
-    stream = _stream_for(gpu, policy)
-    if policy.may_wait and not stream:
+    found = local(Word)
+    if not _find_stream(found, gpu, policy):
         return FAILED
+    stream = found.value
     if not (policy.is_queued or _follow_default_streams(gpu, blocks, route, stream)):
         return FAILED
     if route == DECLINE:
         return DECLINED
     if route not in (DRIVER, FILL):
         prepare_kernels(gpu, blocks, count)
-    if route in (KERNEL, DRIVER, FILL):
-        outcome = _copy_on_stream(gpu, blocks, count, route, stream, policy)
-        if outcome == DECLINED and blocks.layout.rank == 1 and farther_kind(blocks) == PAGEABLE:
-            # Both ends of its Region are pageable, but this row must lie partly in a pinned range between.
-            log_fallback("the driver refused a row of host memory: staging it")
-            return copy_staged(gpu, blocks, 1, False, policy)
-        return outcome
-    outcome = copy_staged(gpu, blocks, count, route == STAGED_ON_GPU, policy)
-    if outcome == DECLINED and count == 1:
+    if route == STAGED:
+        outcome = _copy_through_slots(gpu, blocks, count, policy)
+        if outcome != DECLINED or count > 1:
+            return outcome
         log_fallback("there is no memory for staging: leaving the copy to the driver")
         return _copy_on_stream(gpu, blocks, 1, DRIVER, stream, policy)
+    outcome = _copy_on_stream(gpu, blocks, count, route, stream, policy)
+    if outcome == DECLINED and blocks.layout.rank == 1 and farther_kind(blocks) == PAGEABLE:
+        # Both ends of its Region are pageable, but this row must lie partly in a pinned range between.
+        log_fallback("the driver refused a row of host memory: staging it")
+        return _copy_through_slots(gpu, blocks, 1, policy)
     return outcome
 
 
@@ -88,3 +129,14 @@ def copy_blocks(blocks: Block, count: int, policy: ExecutionPolicy) -> int:
         return DECLINED
     entered = enter(gpu.context)
     return outcome_on_leaving(entered, _take_route(gpu, blocks, count, route, policy)) if entered else FAILED
+
+
+@compiled
+def copy_overlapping_block(block: Block, policy: ExecutionPolicy) -> int:
+    gpu = gpu_for(block)
+    if choose_route(local(Reason), gpu, block, 1, policy) == DECLINE:
+        return DECLINED
+    entered = enter(gpu.context)
+    if not entered:
+        return FAILED
+    return outcome_on_leaving(entered, copy_via_temporary(gpu, block, policy.stream, policy))

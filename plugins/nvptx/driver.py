@@ -6,9 +6,10 @@ import ctypes
 import inspect
 from collections.abc import Callable
 from errno import EIO, ENOMEM
+from typing import Annotated
 
 from offload.core.errors import OffloadError, OutOfMemoryError, fail
-from offload.native import FunctionTable, HalfWord, Int32, Struct, Text, Word, compiled, local, static
+from offload.native import FunctionTable, HalfWord, Int32, Struct, Text, Word, compiled, helper, local, static
 
 CUDA_SUCCESS = 0
 CUDA_ERROR_INVALID_VALUE = 1
@@ -19,15 +20,32 @@ CUDA_ERROR_NOT_FOUND = 500
 CUDA_ERROR_NOT_READY = 600
 CUDA_ERROR_PEER_ACCESS_NOT_ENABLED = 705
 CUDA_ERROR_CONTEXT_IS_DESTROYED = 709
+CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712
 CUDA_ERROR_NOT_SUPPORTED = 801
 CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906
+# By these the driver says that it will not make a copy, which may still be made in another way.
+REFUSALS = (
+    CUDA_ERROR_INVALID_VALUE,
+    CUDA_ERROR_PEER_ACCESS_UNSUPPORTED,
+    CUDA_ERROR_PEER_ACCESS_NOT_ENABLED,
+    CUDA_ERROR_NOT_SUPPORTED,
+)
 
 CU_EVENT_DISABLE_TIMING = 2
+CU_MEM_ALLOCATION_TYPE_PINNED = 1
 CU_MEM_ATTACH_GLOBAL = 1
+CU_MEM_LOCATION_TYPE_DEVICE = 1
+CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE = 1
+CU_MEMCPY_SRC_ACCESS_ORDER_STREAM = 1
 CU_MEMHOSTALLOC_PORTABLE = 1
 CU_MEMHOSTALLOC_DEVICEMAP = 2
+CU_MEMHOSTREGISTER_PORTABLE = 1
+CU_MEMHOSTREGISTER_DEVICEMAP = 2
+CU_MEMHOSTREGISTER_READ_ONLY = 8
 CU_MEMORYTYPE_HOST = 1
 CU_MEMORYTYPE_DEVICE = 2
+CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES = 3
+CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
 CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3
 CU_POINTER_ATTRIBUTE_IS_MANAGED = 8
@@ -43,6 +61,7 @@ CU_STREAM_NON_BLOCKING = 1
 CU_STREAM_PER_THREAD = 2
 
 PINNED_FOR_EVERY_GPU = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+REGISTERED_FOR_EVERY_GPU = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
 # Our kernels are brief, and should not queue up behind the rest of a long one. The driver clamps this.
 TOP_PRIORITY = -100
 
@@ -86,10 +105,32 @@ class CUDA_MEMCPY3D(Struct):
     depth: int
 
 
+class CUmemLocation(Struct):
+    type: Int32
+    id: Int32
+
+
+class CUmemcpyAttributes(Struct):
+    src_access_order: Int32
+    src_hint: CUmemLocation
+    dst_hint: CUmemLocation
+    flags: Int32
+
+
+class CUmemPoolProps(Struct):
+    allocation_type: Int32
+    handle_types: Int32
+    location: CUmemLocation
+    security_attributes: int
+    max_size: int
+    reserved: Annotated[list[int], 7]
+
+
 class _Features(Struct):
     """What only newer drivers have."""
 
     has_context_ids: bool
+    has_batches: bool
 
 
 FEATURES = static(_Features)
@@ -156,15 +197,29 @@ def cuLaunchKernel(
 @_entry_v2
 def cuMemAlloc(address: Word, nbytes: int) -> int: ...
 @_entry
+def cuMemAllocFromPoolAsync(address: Word, nbytes: int, pool: int, stream: int) -> int: ...
+@_entry
 def cuMemAllocManaged(address: Word, nbytes: int, flags: Int32) -> int: ...
 @_entry_v2
 def cuMemFree(address: int) -> int: ...
+@_entry
+def cuMemFreeAsync(address: int, stream: int) -> int: ...
 @_entry
 def cuMemFreeHost(address: int) -> int: ...
 @_entry_v2
 def cuMemGetAddressRange(start: Word, nbytes: Word, address: int) -> int: ...
 @_entry
 def cuMemHostAlloc(address: Word, nbytes: int, flags: Int32) -> int: ...
+@_entry_v2
+def cuMemHostRegister(address: int, nbytes: int, flags: Int32) -> int: ...
+@_entry
+def cuMemHostUnregister(address: int) -> int: ...
+@_entry
+def cuMemPoolCreate(pool: Word, properties: CUmemPoolProps) -> int: ...
+@_entry
+def cuMemPoolSetAttribute(pool: int, attribute: Int32, value: int) -> int: ...
+@_entry
+def cuMemPoolTrimTo(pool: int, nbytes: int) -> int: ...
 @_entry_v2
 def cuMemcpy2DAsync(copy: CUDA_MEMCPY2D, stream: int) -> int: ...
 @_entry_v2
@@ -173,6 +228,18 @@ def cuMemcpy2DUnaligned(copy: CUDA_MEMCPY2D) -> int: ...
 def cuMemcpy3DAsync(copy: CUDA_MEMCPY3D, stream: int) -> int: ...
 @_entry
 def cuMemcpyAsync(dst: int, src: int, nbytes: int, stream: int) -> int: ...
+@_entry
+def cuMemcpyBatchAsync(
+    dsts: int,
+    srcs: int,
+    sizes: int,
+    count: int,
+    attributes: CUmemcpyAttributes,
+    attributes_from: Word,
+    attribute_count: int,
+    failed: Word,
+    stream: int,
+) -> int: ...
 @_entry
 def cuModuleGetFunction(kernel: Word, module: int, name: int) -> int: ...
 @_entry
@@ -187,6 +254,10 @@ def cuPointerGetAttributes(count: Int32, attributes: int, answers: int, address:
 def cuStreamCreateWithPriority(stream: Word, flags: Int32, priority: Int32) -> int: ...
 @_entry_v2
 def cuStreamDestroy(stream: int) -> int: ...
+@_entry_v2
+def cuStreamGetCaptureInfo(
+    stream: int, status: HalfWord, capture: Word, graph: int, nodes: int, node_count: int
+) -> int: ...
 @_entry
 def cuStreamGetCtx(stream: int, context: Word) -> int: ...
 @_entry
@@ -204,9 +275,10 @@ def cuThreadExchangeStreamCaptureMode(mode: HalfWord) -> int: ...
 def bind(library: ctypes.CDLL) -> None:
     """Point the table at libcuda, or at anything else with its functions as attributes."""
     FEATURES.has_context_ids = hasattr(library, "cuCtxGetId")
+    FEATURES.has_batches = hasattr(library, "cuMemcpyBatchAsync")
     for symbol, slot in TABLE.addresses.items():
         function = getattr(library, symbol, None)
-        if function is None and symbol != "cuCtxGetId":
+        if function is None and symbol not in ("cuCtxGetId", "cuMemcpyBatchAsync"):
             raise OffloadError(f"the NVIDIA driver has no {symbol}; install a newer one")
         slot.value = ctypes.cast(function or 0, ctypes.c_void_p).value
 
@@ -221,6 +293,19 @@ def ok(result: int, function: Text) -> bool:
     if cuGetErrorName(result, name) != CUDA_SUCCESS:
         return fail(code, "%s failed with CUDA error %ld", function, result)
     return fail(code, "%s failed with %s", function, name.value)
+
+
+@helper
+def noted(result: int, function: Text) -> int:
+    """`ok`, for a caller that passes the result on, since a refusal may yet be got round."""
+    ok(result, function)
+    return result
+
+
+@helper
+def made(result: int, handle: Word) -> int:
+    """The handle, or 0 if the driver could not make it: for what there are slower ways without."""
+    return handle.value if result == CUDA_SUCCESS else 0
 
 
 def check(result: int, function: Callable[..., int]) -> None:

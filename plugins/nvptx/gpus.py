@@ -7,6 +7,7 @@ from offload.transfer.blocks import Block
 
 from .contexts import Context
 from .kernels import OPTIONAL_KERNELS, SINGLE_BLOCK_KERNELS
+from .page_lists import PageLists
 from .ring import Ring
 
 MAX_GPUS = 64
@@ -33,8 +34,9 @@ class Gpu(Struct):
     optional_kernels: Annotated[list[int], len(OPTIONAL_KERNELS)]
     side_stream: int  # for queued copies that a worker waits for; 0, the default, if none could be made
     event_cache: _EventCache
-    rings: Annotated[list[Ring], 4]  # see `staging._ring_for`
-    page_lists: Ring
+    rings: Annotated[list[Ring], 4]  # see `staging.ring_for`
+    page_lists: PageLists
+    scratch_pool: int  # 0 if the driver could not make one
 
 
 class _Gpus(Struct):
@@ -48,9 +50,8 @@ GPUS = static(_Gpus)
 
 @helper
 def gpu_for(block: Block) -> Gpu:
-    """The GPU that makes the copy: the destination's, or else the source's."""
-    dst, src = block.dst.region.ordinal, block.src.region.ordinal
-    return GPUS.by_ordinal[dst if dst >= 0 else src]
+    """The GPU that makes the copy: the destination's, or else the source's, or else that of a capture."""
+    return GPUS.by_ordinal[block.dst.region.accessor]  # GPUs come first, so their numbers are their ordinals
 
 
 @helper

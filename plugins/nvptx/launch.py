@@ -7,7 +7,7 @@ from offload.native import Struct, Word, address_of, at, compiled, helper, libc,
 from offload.transfer.blocks import Block, is_paged, side_of
 from offload.transfer.builder import BlockBuilder, begin_from, normalise
 from offload.transfer.chunks import Split, narrow, plan_split, take_chunk
-from offload.transfer.layouts import DST, SRC, byte_count, ceil_div, row_bytes, stride
+from offload.transfer.layouts import DST, SRC, byte_count, ceil_div, stride
 from offload.transfer.walk import Walk, advance, start_walk
 
 from . import driver
@@ -26,9 +26,9 @@ from .kernels.rows import (
     SingleBlock,
 )
 from .kernels.tiles import TileShape
+from .kinds import DEVICE, DEVICE_UNMAPPED, PINNED_IN_PIECES, farther_kind
 from .modules import load_optional_kernels
-from .pointers import DEVICE, DEVICE_UNMAPPED, PINNED_IN_PIECES, RING_SLOT, farther_kind
-from .ring import SLOT_BYTES, is_ready
+from .page_lists import PAGE_LIST_BYTES, PageList, give_page_list_back, take_page_list
 from .shapes import first_tile_kernel, shape_fill, shape_pages, shape_rows, shape_tiles
 from .tuning import TUNING
 
@@ -93,43 +93,21 @@ def _list_pages(listed: PagedSide, block: Block, side: int, pinned: int) -> None
 
 
 @helper
-def _launch_pages(gpu: Gpu, block: Block, stream: int) -> bool:
-    """Two slots hold the positions in turn. A slot's event says when the kernel that read it has finished."""
-    parameter, chunk, last = local(PagedBlock), local(BlockBuilder), block.layout.rank - 1
-    for start in range(0, block.layout.axes[last].extent, TUNING.pages_per_launch):
-        slot = gpu.page_lists.slots[start // TUNING.pages_per_launch % 2]
-        if not ok(driver.cuEventSynchronize(slot.event), "cuEventSynchronize"):
-            return False
-        begin_from(chunk, block)
-        narrow(chunk, last, start, TUNING.pages_per_launch)
-        _list_pages(parameter.dst, chunk.block, DST, slot.pinned)
-        _list_pages(parameter.src, chunk.block, SRC, slot.pinned + SLOT_BYTES // 2)
-        shape_pages(parameter, chunk)
-        kernel, thread_blocks = (
-            gpu.optional_kernels[PAGES_KERNEL_NUMBER],
-            ceil_div(parameter.threads, THREADS),
-        )
-        if not _launch(kernel, thread_blocks, 1, address_of(parameter), stream):
-            return False
-        if not ok(driver.cuEventRecord(slot.event, stream), "cuEventRecord"):
-            return False
-    return True
-
-
-@compiled
-def _try_pages(gpu: Gpu, block: Block, stream: int) -> int:
-    if not has_many_pages(block) or gpu.optional_kernels[PAGES_KERNEL_NUMBER] <= 0:
+def _try_pages(gpu: Gpu, chunk: BlockBuilder, stream: int, may_wait: bool) -> int:
+    """Launch the `pages` kernel, unless there is no free list for the positions."""
+    found = take_page_list(gpu.page_lists, stream, may_wait)
+    if not found:
         return DECLINED
-    ring, outcome = gpu.page_lists, DECLINED
-    libc.pthread_mutex_lock(ring.mutex)
-    ring.slot_bytes = SLOT_BYTES
-    if is_ready(ring, ring.slots[0]) and is_ready(ring, ring.slots[1]):
-        outcome = DONE if _launch_pages(gpu, block, stream) else FAILED
-    libc.pthread_mutex_unlock(ring.mutex)
-    return outcome
+    page_list, parameter = at(PageList, found), local(PagedBlock)
+    _list_pages(parameter.dst, chunk.block, DST, page_list.pinned)
+    _list_pages(parameter.src, chunk.block, SRC, page_list.pinned + PAGE_LIST_BYTES // 2)
+    shape_pages(parameter, chunk)
+    kernel, thread_blocks = gpu.optional_kernels[PAGES_KERNEL_NUMBER], ceil_div(parameter.threads, THREADS)
+    is_launched = _launch(kernel, thread_blocks, 1, address_of(parameter), stream)
+    return DONE if give_page_list_back(page_list, stream, is_launched) else FAILED
 
 
-class _NextLaunch(Struct):
+class NextLaunch(Struct):
     """The next launch of the `rows` kernel, while blocks are being added to it."""
 
     stream: int
@@ -142,7 +120,7 @@ class _NextLaunch(Struct):
 
 
 @helper
-def _clear(launch: _NextLaunch) -> None:
+def _clear(launch: NextLaunch) -> None:
     launch.count = launch.widest = launch.needed = launch.shape_at = 0
     launch.table.blocks_at = size_of(Word)
 
@@ -159,7 +137,7 @@ def _is_short(shape: RowShape) -> bool:
 
 
 @compiled
-def _flush(gpu: Gpu, launch: _NextLaunch) -> bool:
+def flush_launch(gpu: Gpu, launch: NextLaunch) -> bool:
     if launch.count == 0:
         return True
     table, first, single = address_of(launch.table), launch.blocks[0], local(SingleBlock)
@@ -199,15 +177,15 @@ def _try_trickle(gpu: Gpu, chunk: BlockBuilder, stream: int) -> int:
 
 
 @helper
-def _has_room(launch: _NextLaunch, shape: RowShape, thread_blocks: int) -> bool:
+def _has_room(launch: NextLaunch, shape: RowShape, thread_blocks: int) -> bool:
     count, shape_bytes = launch.count + 1, 0 if launch.shape_at else _stored_size(shape)
     grid, needed = max(launch.widest, thread_blocks) * count, launch.needed + thread_blocks
     fits = launch.table.blocks_at + shape_bytes + count * size_of(RowBlock) <= size_of(RowTable)
     return fits and grid <= 2 * needed + _IDLE_THREAD_BLOCKS
 
 
-@helper
-def _add_rows(gpu: Gpu, launch: _NextLaunch, chunk: BlockBuilder) -> bool:
+@compiled
+def _add_rows(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder) -> bool:
     """Add the chunk to the launch; a paged one as a block for each page, all with one shape."""
     shape, walk = local(RowShape), local(Walk)
     shape_rows(shape, chunk, TUNING.busy_threads)
@@ -216,7 +194,7 @@ def _add_rows(gpu: Gpu, launch: _NextLaunch, chunk: BlockBuilder) -> bool:
     if launch.shape_at and (latest.rank != shape.rank or libc.memcmp(latest, shape, nbytes)):
         launch.shape_at = 0
     start_walk(walk, chunk.block, chunk.layout.rank)
-    while _has_room(launch, shape, thread_blocks) or _flush(gpu, launch):
+    while _has_room(launch, shape, thread_blocks) or flush_launch(gpu, launch):
         if not launch.shape_at:
             launch.shape_at = launch.table.blocks_at
             launch.table.blocks_at += nbytes
@@ -231,56 +209,65 @@ def _add_rows(gpu: Gpu, launch: _NextLaunch, chunk: BlockBuilder) -> bool:
 
 
 @helper
-def _add_chunk(gpu: Gpu, launch: _NextLaunch, chunk: BlockBuilder, policy: ExecutionPolicy) -> bool:
-    first_kernel, outcome = first_tile_kernel(chunk.block), DECLINED
+def _add_many_pages(gpu: Gpu, launch: NextLaunch, block: Block, may_wait: bool) -> bool:
+    chunk, last = local(BlockBuilder), block.layout.rank - 1
+    for start in range(0, block.layout.axes[last].extent, TUNING.pages_per_launch):
+        begin_from(chunk, block)
+        narrow(chunk, last, start, TUNING.pages_per_launch)
+        outcome = _try_pages(gpu, chunk, launch.stream, may_wait)
+        if outcome == FAILED or (outcome == DECLINED and not _add_rows(gpu, launch, chunk)):
+            return False
+    return True
+
+
+@helper
+def _add_chunk(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder, policy: ExecutionPolicy) -> bool:
+    first_kernel = first_tile_kernel(chunk.block)
     if first_kernel >= 0 and gpu.optional_kernels[first_kernel] > 0:
         return _launch_tiles(gpu, chunk, first_kernel, launch.stream)
-    if _should_trickle(chunk.block, policy):
-        outcome = _try_trickle(gpu, chunk, launch.stream)
-    elif policy.may_wait:  # it waits for earlier launches, to reuse the memory that the positions travel in
-        outcome = _try_pages(gpu, chunk.block, launch.stream)
+    # A graph would read the list of positions again at each replay, long after we have reused it.
+    if (
+        has_many_pages(chunk.block)
+        and gpu.optional_kernels[PAGES_KERNEL_NUMBER] > 0
+        and not policy.is_captured
+    ):
+        return _add_many_pages(gpu, launch, chunk.block, policy.may_wait)
+    outcome = _try_trickle(gpu, chunk, launch.stream) if _should_trickle(chunk.block, policy) else DECLINED
     return _add_rows(gpu, launch, chunk) if outcome == DECLINED else outcome == DONE
 
 
 @helper
-def _suits_copy_engine(row: Block, is_alone: bool) -> bool:
-    """The engine starts sooner than a kernel, but has half its speed on a slot, which the CPU has cached."""
-    if farther_kind(row) == PINNED_IN_PIECES:
-        return False
-    if row_bytes(row.layout) <= TUNING.small_bytes:
-        return is_alone
-    return row_bytes(row.layout) >= TUNING.engine_bytes and RING_SLOT not in (
-        row.dst.region.kind,
-        row.src.region.kind,
-    )
-
-
-@compiled
-def enqueue(gpu: Gpu, blocks: Block, count: int, stream: int, policy: ExecutionPolicy) -> bool:
-    """Start copying independent Blocks whose memory the GPU can reach, in as few launches as will do."""
-    launch, split, chunk = local(_NextLaunch), local(Split), local(BlockBuilder)
+def begin_launches(launch: NextLaunch, stream: int) -> None:
     launch.stream = stream
     _clear(launch)
-    for number in range(count):
-        block = blocks[number]
-        if block.layout.rank == 1 and (_suits_copy_engine(block, count == 1) or not can_launch(gpu, block)):
-            result = driver.cuMemcpyAsync(
-                block.dst.address, block.src.address, row_bytes(block.layout), stream
-            )
-            if not ok(result, "cuMemcpyAsync"):
-                return False
-            continue
-        plan_split(split, block, DST, LAUNCH_LIMIT)
-        for chunk_number in range(split.count):
-            take_chunk(chunk, block, split, chunk_number)
-            normalise(chunk, DST)
-            if not _add_chunk(gpu, launch, chunk, policy):
-                return False
-    return _flush(gpu, launch)
 
 
 @compiled
-def enqueue_fill(gpu: Gpu, block: Block, stream: int) -> bool:
+def add_to_launches(gpu: Gpu, launch: NextLaunch, block: Block, policy: ExecutionPolicy) -> bool:
+    """Blocks share as few launches as will do. `flush_launch` makes the last."""
+    split, chunk = local(Split), local(BlockBuilder)
+    plan_split(split, block, DST, LAUNCH_LIMIT)
+    for number in range(split.count):
+        take_chunk(chunk, block, split, number)
+        normalise(chunk, DST)
+        if not _add_chunk(gpu, launch, chunk, policy):
+            return False
+    return True
+
+
+@helper
+def launch_kernels(gpu: Gpu, blocks: Block, count: int, stream: int, policy: ExecutionPolicy) -> bool:
+    """Start copying independent Blocks whose memory the GPU can reach."""
+    launch = local(NextLaunch)
+    begin_launches(launch, stream)
+    for number in range(count):
+        if not add_to_launches(gpu, launch, blocks[number], policy):
+            return False
+    return flush_launch(gpu, launch)
+
+
+@compiled
+def launch_fill(gpu: Gpu, block: Block, stream: int) -> bool:
     """The pattern travels in the kernel's parameters, so it is read before this returns."""
     split, chunk, parameter = local(Split), local(BlockBuilder), local(FillBlock)
     plan_split(split, block, DST, LAUNCH_LIMIT)

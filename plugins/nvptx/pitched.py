@@ -8,8 +8,8 @@ zero. The driver rejects a pointer outside its allocation, even when the positio
 
 from offload.core.errors import log_fallback
 from offload.device.contract import DECLINED, DONE, FAILED
-from offload.native import compiled, helper, libc, local, size_of
-from offload.transfer.blocks import Block, Side, regular_rank
+from offload.native import Struct, compiled, helper, libc, local, size_of
+from offload.transfer.blocks import Block, Side, regular_rank, side_of
 from offload.transfer.layouts import DST, SRC, row_bytes, stride
 from offload.transfer.walk import Walk, advance, start_walk
 
@@ -21,16 +21,13 @@ from .driver import (
     CU_STREAM_LEGACY,
     CUDA_MEMCPY2D,
     CUDA_MEMCPY3D,
-    ok,
+    CUDA_SUCCESS,
+    REFUSALS,
+    noted,
 )
-from .pointers import DEVICE, PAGEABLE, farther_kind
-
-_REFUSALS = (
-    driver.CUDA_ERROR_INVALID_VALUE,
-    driver.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED,
-    driver.CUDA_ERROR_PEER_ACCESS_NOT_ENABLED,
-    driver.CUDA_ERROR_NOT_SUPPORTED,
-)
+from .kinds import DEVICE, PAGEABLE, farther_kind, host_side
+from .pointers import bytes_to_border
+from .row_lists import RowList, add_row, begin_rows
 
 
 @helper
@@ -50,47 +47,90 @@ def pitched_rank(block: Block) -> int:
     return 3 if rank > 2 and _has_whole_planes(block, DST) and _has_whole_planes(block, SRC) else 2
 
 
+class _Box(Struct):
+    """What one call covers."""
+
+    dst: int
+    src: int
+    width: int
+    height: int
+    depth: int
+
+
 @helper
 def _memory_type(side: Side) -> int:
     return CU_MEMORYTYPE_DEVICE if side.region.kind >= DEVICE else CU_MEMORYTYPE_HOST
 
 
 @helper
-def _copy_volume(block: Block, walk: Walk, stream: int) -> int:
+def _copy_volume(block: Block, box: _Box, stream: int) -> int:
     copy, axes = local(CUDA_MEMCPY3D), block.layout.axes
     libc.memset(copy, 0, size_of(CUDA_MEMCPY3D))
-    copy.width, copy.height, copy.depth = axes[0].extent, axes[1].extent, axes[2].extent
-    for fields, side, address in ((copy.dst, block.dst, walk.dst), (copy.src, block.src, walk.src)):
+    copy.width, copy.height, copy.depth = box.width, box.height, box.depth
+    for fields, side, address in ((copy.dst, block.dst, box.dst), (copy.src, block.src, box.src)):
         fields.memory_type, fields.host, fields.device = _memory_type(side), address, address
     copy.dst.pitch, copy.dst.height = axes[1].dst_stride, axes[2].dst_stride // axes[1].dst_stride
     copy.src.pitch, copy.src.height = axes[1].src_stride, axes[2].src_stride // axes[1].src_stride
-    return driver.cuMemcpy3DAsync(copy, stream)
+    return noted(driver.cuMemcpy3DAsync(copy, stream), "cuMemcpy3DAsync")
 
 
 @helper
-def _copy_plane(block: Block, walk: Walk, stream: int, is_unaligned: bool) -> int:
+def _copy_plane(block: Block, box: _Box, stream: int, is_unaligned: bool) -> int:
     copy, axes = local(CUDA_MEMCPY2D), block.layout.axes
     libc.memset(copy, 0, size_of(CUDA_MEMCPY2D))
-    copy.width, copy.height = axes[0].extent, axes[1].extent
-    for fields, side, address in ((copy.dst, block.dst, walk.dst), (copy.src, block.src, walk.src)):
+    copy.width, copy.height = box.width, box.height
+    for fields, side, address in ((copy.dst, block.dst, box.dst), (copy.src, block.src, box.src)):
         fields.memory_type, fields.host, fields.device = _memory_type(side), address, address
     copy.dst.pitch, copy.src.pitch = axes[1].dst_stride, axes[1].src_stride
-    return driver.cuMemcpy2DUnaligned(copy) if is_unaligned else driver.cuMemcpy2DAsync(copy, stream)
+    if is_unaligned:
+        return noted(driver.cuMemcpy2DUnaligned(copy), "cuMemcpy2DUnaligned")
+    return noted(driver.cuMemcpy2DAsync(copy, stream), "cuMemcpy2DAsync")
+
+
+@helper
+def _fit_box(box: _Box, block: Block, walk: Walk, rank: int, copied: int) -> None:
+    """Find the largest box that follows the bytes already `copied` at this stop of the walk.
+
+    That is all of them at once, unless the host's memory was pinned in several pieces. The driver refuses a
+    copy that crosses a border between those.
+    """
+    axes, host = block.layout.axes, host_side(block)
+    width, height, depth = (
+        axes[0].extent,
+        axes[1].extent if rank > 1 else 1,
+        axes[2].extent if rank > 2 else 1,
+    )
+    x, y, z = copied % width, copied // width % height, copied // width // height
+    box.dst, box.src = walk.dst + x, walk.src + x
+    for number in range(1, rank):
+        box.dst += (y if number == 1 else z) * axes[number].dst_stride
+        box.src += (y if number == 1 else z) * axes[number].src_stride
+    room = bytes_to_border(side_of(block, host).region, box.dst if host == DST else box.src)
+    box.width, box.height, box.depth = min(width - x, room), 1, 1
+    if rank > 1 and box.width == width:
+        box.height = min(height - y, 1 + (room - width) // stride(axes[1], host))
+    if rank > 2 and box.height == height:
+        plane_span = (height - 1) * stride(axes[1], host) + width
+        box.depth = min(depth - z, 1 + (room - plane_span) // stride(axes[2], host))
 
 
 @compiled
-def _try_rung(block: Block, stream: int, rank: int, is_unaligned: bool) -> int:
+def start_calls(block: Block, rows: RowList, rank: int, is_unaligned: bool) -> int:
     """Start the whole block with calls that cover `rank` axes each. Returns the driver's result."""
-    walk = local(Walk)
+    walk, box, nbytes, copied = local(Walk), local(_Box), 1, 0
     start_walk(walk, block, rank)
+    for number in range(rank):
+        nbytes *= block.layout.axes[number].extent
     while True:
-        if rank == 3:
-            result = _copy_volume(block, walk, stream)
-        elif rank == 2:
-            result = _copy_plane(block, walk, stream, is_unaligned)
+        _fit_box(box, block, walk, rank, copied)
+        if box.depth > 1:
+            result = _copy_volume(block, box, rows.stream)
+        elif box.height > 1:
+            result = _copy_plane(block, box, rows.stream, is_unaligned)
         else:
-            result = driver.cuMemcpyAsync(walk.dst, walk.src, row_bytes(block.layout), stream)
-        if result != driver.CUDA_SUCCESS or not advance(walk, block):
+            result = add_row(rows, box.dst, box.src, box.width)
+        copied = (copied + box.width * box.height * box.depth) % nbytes
+        if result != CUDA_SUCCESS or (copied == 0 and not advance(walk, block)):
             return result
 
 
@@ -108,27 +148,28 @@ def _has_another_way(block: Block) -> bool:
 @compiled
 def start_by_driver(block: Block, stream: int, may_wait: bool) -> int:
     """Without `may_wait` it declines at the first refusal, since the lower rungs can wait."""
-    rank = pitched_rank(block)
+    rank, rows = pitched_rank(block), local(RowList)
+    begin_rows(rows, stream, 0)
     if rank == 3:
-        result = _try_rung(block, stream, 3, False)
-        if result not in _REFUSALS:
-            return DONE if ok(result, "cuMemcpy3DAsync") else FAILED
+        result = start_calls(block, rows, 3, False)
+        if result not in REFUSALS:
+            return DONE if result == CUDA_SUCCESS else FAILED
         if not may_wait:
             return DECLINED
         log_fallback("the driver refused cuMemcpy3D: copying plane by plane")
     if rank >= 2:
-        result = _try_rung(block, stream, 2, False)
-        if result not in _REFUSALS:
-            return DONE if ok(result, "cuMemcpy2DAsync") else FAILED
+        result = start_calls(block, rows, 2, False)
+        if result not in REFUSALS:
+            return DONE if result == CUDA_SUCCESS else FAILED
         if not may_wait:
             return DECLINED
         log_fallback("the driver refused cuMemcpy2D: trying cuMemcpy2DUnaligned")
-        result = result if is_legacy_stream_forbidden() else _try_rung(block, stream, 2, True)
-        if result not in _REFUSALS:
+        result = result if is_legacy_stream_forbidden() else start_calls(block, rows, 2, True)
+        if result not in REFUSALS:
             # This call takes no stream and runs on the default one, which our caller would not wait for.
-            return DONE if finish(CU_STREAM_LEGACY, ok(result, "cuMemcpy2DUnaligned")) else FAILED
+            return DONE if finish(CU_STREAM_LEGACY, result == CUDA_SUCCESS) else FAILED
         log_fallback("the driver refused cuMemcpy2DUnaligned: copying row by row")
-    result = _try_rung(block, stream, 1, False)
-    if result in _REFUSALS and _has_another_way(block):
+    result = start_calls(block, rows, 1, False)
+    if result in REFUSALS and _has_another_way(block):
         return DECLINED
-    return DONE if ok(result, "cuMemcpyAsync") else FAILED
+    return DONE if result == CUDA_SUCCESS else FAILED

@@ -13,22 +13,23 @@ from offload.device.contract import (
     DONE,
     MANAGED_MEMORY,
     PINNED_MEMORY,
+    UNANSWERED,
     MemoryManager,
     Operations,
     Plugin,
     StreamManager,
 )
-from offload.native import HalfWord, Word, address_of, libc
+from offload.native import Word, address_of, with_gil
 from offload.transfer.blocks import Block
-from offload.transfer.layouts import SIZE_LIMIT
 
 from . import driver, freeing, routes
-from .contexts import Context, adopt, make_in, require_in, retain_primary
+from .contexts import Context, adopt, call_in, is_alive, make_in, require_in, retain_primary
 from .copying import copy_blocks
 from .gpus import GPUS, MAX_GPUS
 from .modules import load_rows_kernels, load_trickle_kernels
 from .pointers import Attributes, find_user, memory_operations, read_attributes
-from .streams import stream_operations
+from .scratch import create_pool
+from .streams import find_stream_owner, stream_operations
 from .tuning import TUNING
 
 _AFTER_FORK = "CUDA does not survive a fork; start processes with multiprocessing's 'spawn' method"
@@ -38,6 +39,8 @@ _ALLOCATORS: dict[int, tuple[Callable[..., int], int]] = {
     MANAGED_MEMORY: (driver.cuMemAllocManaged, driver.CU_MEM_ATTACH_GLOBAL),
     PINNED_MEMORY: (driver.cuMemHostAlloc, driver.PINNED_FOR_EVERY_GPU),
 }
+
+_find_stream_owner = with_gil(find_stream_owner)
 
 
 def _new_stream(context: Context) -> int:
@@ -113,18 +116,49 @@ class NvptxPlugin(Plugin, MemoryManager, StreamManager):
         freeing.fill_stock(ordinal)
         with contextlib.suppress(OffloadError):
             gpu.side_stream = gpu.side_stream or _new_stream(gpu.context)
+            for ring in gpu.rings:
+                ring.stream = ring.stream or _new_stream(gpu.context)
+                ring.second_stream = ring.second_stream or _new_stream(gpu.context)
+        if not gpu.scratch_pool:
+            create_pool(gpu, ordinal)
         GPUS.last_opened = ordinal
         return Operations(address_of(copy_blocks), memory_operations(), stream_operations())
 
     def explain_route(self, block: Block) -> tuple[str | None, str]:
         return routes.explain(block)
 
-    def owner(self, address: int) -> int | None:
+    def _attributes_of(self, address: int) -> Attributes:
         self._refuse_forked_child()
         attributes = Attributes()
         if not read_attributes(attributes, address):
             raise last_exception("reading an array")
+        return attributes
+
+    def owner(self, address: int) -> int | None:
+        attributes = self._attributes_of(address)
         return attributes.ordinal if attributes.memory_type else None
+
+    def reachable_end(self, address: int) -> int:
+        attributes = self._attributes_of(address)
+        return attributes.range_start + attributes.range_size if attributes.memory_type else 0
+
+    def pin(self, ordinal: int, address: int, nbytes: int, is_writable: bool) -> bool:
+        context, flags = GPUS.by_ordinal[ordinal].context, driver.REGISTERED_FOR_EVERY_GPU
+        result = call_in(context, driver.cuMemHostRegister, address, nbytes, flags)
+        if result == driver.CUDA_ERROR_INVALID_VALUE and not is_writable:  # its pages may be read-only too
+            flags |= driver.CU_MEMHOSTREGISTER_READ_ONLY
+            result = call_in(context, driver.cuMemHostRegister, address, nbytes, flags)
+        if result != driver.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
+            driver.check(result, driver.cuMemHostRegister)
+        return result == driver.CUDA_SUCCESS
+
+    def unpin(self, ordinal: int, address: int) -> None:
+        require_in(GPUS.by_ordinal[ordinal].context, driver.cuMemHostUnregister, address)
+
+    def trim(self) -> None:
+        for gpu in GPUS.by_ordinal[: GPUS.count if os.getpid() == self._process else 0]:
+            if gpu.scratch_pool and is_alive(gpu.context):
+                require_in(gpu.context, driver.cuMemPoolTrimTo, gpu.scratch_pool, 0)
 
     def host_memory_probe(self) -> int:
         try:
@@ -168,18 +202,7 @@ class NvptxPlugin(Plugin, MemoryManager, StreamManager):
     def create_stream(self, ordinal: int) -> int:
         return _new_stream(self._primary_context(ordinal))
 
-    def stream_owner(self, stream: int) -> int | None:
-        if stream in (0, driver.CU_STREAM_LEGACY, driver.CU_STREAM_PER_THREAD):
-            return None
-        # A handle is a pointer, and the driver would crash on a wild one.
-        if not 0 < stream < SIZE_LIMIT or libc.is_unreadable(stream):
-            raise ValueError(f"Queue: {stream:#x} is not a stream's handle")
-        handle, device = Word(), HalfWord()
-        driver.require(driver.cuStreamGetCtx, stream, handle)
-        require_in(Context(handle.value), driver.cuCtxGetDevice, device)
-        if handle.value != self._primary_context(device.value).handle:
-            raise ValueError(
-                f"Queue: the stream is not in the primary context of GPU {device.value}; "
-                "the streams of other contexts, green ones too, are not supported"
-            )
-        return device.value
+    def stream_owner(self, stream: int) -> int:
+        self._refuse_forked_child()
+        ordinal = Word()
+        return ordinal.value if _find_stream_owner(ordinal, stream) == DONE else UNANSWERED

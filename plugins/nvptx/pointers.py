@@ -9,6 +9,7 @@ from typing import Annotated
 
 from offload.core.errors import fail
 from offload.device.contract import DONE, ELSEWHERE, FAILED, UNANSWERED, MemoryOperations
+from offload.device.unpinning import is_being_unpinned
 from offload.native import (
     HalfWord,
     Int32,
@@ -22,22 +23,15 @@ from offload.native import (
     size_of,
     static,
 )
-from offload.transfer.blocks import HOST, ORDINARY, Block, Region, Span
+from offload.transfer.blocks import HOST, Region, Span
+from offload.transfer.layouts import SIZE_LIMIT
 
 from . import driver
 from .contexts import enter, leave
 from .driver import CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST, ok
 from .freeing import check_device, free, prepare_to_wait, wait_for_all_work
 from .gpus import GPUS
-
-# The values of `Region.kind`. Kernels can reach PINNED_IN_PIECES to DEVICE; all below DEVICE is the host's.
-PAGEABLE = ORDINARY
-CPU_ONLY = 1  # partly pinned, or not mapped here for this use: the driver or a kernel would trip over it
-PINNED_IN_PIECES = 2  # by several registrations, and the driver's own copies cannot cross their borders
-PINNED = 3
-RING_SLOT = 4  # pinned, and ours
-DEVICE = 5  # or managed
-DEVICE_UNMAPPED = 6  # another context's, which only the driver's own copies reach
+from .kinds import CPU_ONLY, DEVICE, DEVICE_UNMAPPED, PAGEABLE, PINNED, PINNED_IN_PIECES
 
 _SMALLEST_MAPPING = 64 << 10
 _PROBED_ONCE = 64 << 10  # for a shorter span of host memory, the first byte speaks for the last
@@ -77,12 +71,6 @@ _ASKED = static(_Questions)
 _ASKED.codes[:] = _QUESTIONS
 
 
-@helper
-def farther_kind(block: Block) -> int:
-    """The kind of the side that is farther from the GPU, which is what decides a route."""
-    return min(block.dst.region.kind, block.src.region.kind)
-
-
 @compiled
 def read_attributes(attributes: Attributes, address: int) -> bool:
     """Pageable, freed and wild addresses all get a memory type of 0."""
@@ -94,6 +82,15 @@ def read_attributes(attributes: Attributes, address: int) -> bool:
         driver.cuPointerGetAttributes(_COUNT, address_of(_ASKED), address_of(places), address),
         "cuPointerGetAttributes",
     )
+
+
+@helper
+def bytes_to_border(region: Region, address: int) -> int:
+    """How many bytes from this address on one of the driver's copies may cover."""
+    piece = local(Attributes)
+    if region.kind == PINNED_IN_PIECES and read_attributes(piece, address) and piece.memory_type:
+        return piece.range_start + piece.range_size - address
+    return SIZE_LIMIT
 
 
 @compiled
@@ -204,6 +201,8 @@ def _classify(region: Region) -> bool:
         region.kind = PINNED_IN_PIECES
     else:
         region.kind = CPU_ONLY if first.memory_type or last.memory_type else PAGEABLE
+    if region.kind != PAGEABLE and is_being_unpinned(span):
+        region.kind = CPU_ONLY
     return True
 
 

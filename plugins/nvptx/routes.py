@@ -2,7 +2,7 @@
 
 from offload.device.contract import ExecutionPolicy
 from offload.hostcopy.pool import POOL
-from offload.native import Struct, Text, compiled, helper, inline
+from offload.native import Struct, Text, compiled, helper, inline, local
 from offload.transfer.blocks import (
     HOST,
     WIDE_ROW,
@@ -10,29 +10,37 @@ from offload.transfer.blocks import (
     cross_axis,
     fills_device_with_narrow_rows,
     has_one_source_row,
-    regular_rank,
     repeats_pattern,
 )
-from offload.transfer.layouts import DST, SRC, byte_count, packed_size, row_bytes, stride
+from offload.transfer.builder import BlockBuilder
+from offload.transfer.layouts import DST, SRC, byte_count, packed_size, row_bytes
 
+from .engine import engine_effort, is_easy_for_engine, longest_run, suits_engine
 from .gpus import Gpu, gpu_for, has_custom_context
 from .kernels.rows import LONGEST_PATTERN, SKEWED
-from .launch import can_launch, has_many_pages, missing_kernel
+from .kinds import CPU_ONLY, DEVICE, PAGEABLE, PINNED_IN_PIECES, crosses_bus, farther_kind, host_side
+from .launch import can_launch, missing_kernel
+from .legs import OWN_MEMORY, is_upload, legs_of
 from .pitched import pitched_rank
-from .pointers import CPU_ONLY, DEVICE, PAGEABLE, PINNED_IN_PIECES, farther_kind
 from .shapes import first_tile_kernel, unit_for
 from .tuning import TUNING
 
 AUTO = 0  # only as `TUNING.preferred_route`
-DRIVER = 1  # the driver's own copies; see `pitched`
-KERNEL = 2  # see `launch`
-FILL = 3  # the kernel that carries its pattern in its parameters
-STAGED = 4  # through pinned slots, which threads pack or unpack; see `staging`
-STAGED_ON_GPU = 5  # the same, but the GPU does the threads' part too
-DECLINE = 6  # left to the dispatcher's fallbacks, or to a worker that may wait
+DRIVER = 1  # the driver's own copies of one block, and the ladder if it refuses; see `pitched`
+FILL = 2  # the kernel that carries its pattern in its parameters
+DECLINE = 3  # left to the dispatcher's fallbacks, or to a worker that may wait
+# Each of these can also copy whatever those before it can, so a batch takes the last that any block wants.
+KERNEL = 4  # see `launch`
+ENGINE = 5  # the copy engine where it suits a block, and else a kernel; see `engine`
+SCRATCH = 6  # see `scratch`
+STAGED = 7  # through pinned slots, which threads pack or unpack; see `staging`
 
 BY_NAME = {"auto": AUTO, "driver": DRIVER, "kernel": KERNEL, "staged": STAGED}
-_NAMES = {DRIVER: "driver", KERNEL: "kernel", FILL: "kernel", STAGED: "staged", STAGED_ON_GPU: "staged"}
+_NAMES = {route: name for name, route in BY_NAME.items()} | {
+    FILL: "kernel",
+    ENGINE: "driver",
+    SCRATCH: "staged",
+}
 
 
 class Reason(Struct):
@@ -59,7 +67,7 @@ def _has_host_side(block: Block) -> bool:
 
 
 @compiled
-def wasteful_bytes(block: Block) -> int:
+def _wasteful_bytes(block: Block) -> int:
     """What crosses the bus, if a kernel would reach the host in small, split or repeated pieces; else 0."""
     nbytes, unit, width = byte_count(block.layout), unit_for(block), row_bytes(block.layout)
     transposes = cross_axis(block, SRC) != 0
@@ -73,46 +81,59 @@ def wasteful_bytes(block: Block) -> int:
     return nbytes if is_piecemeal or transposes or packed_size(block.layout) < nbytes else 0
 
 
-@helper
-def _longest_run(block: Block, side: int) -> int:
-    """How many of one side's bytes are adjacent, whatever the other side does."""
-    run, grew = row_bytes(block.layout), True
-    while grew:
-        grew = False
-        for number in range(1, regular_rank(block)):
-            axis = block.layout.axes[number]
-            if abs(stride(axis, side)) == run and axis.extent > 1:
-                run, grew = run * axis.extent, True
-    return run
+@compiled
+def is_staged_via_scratch(blocks: Block, count: int, policy: ExecutionPolicy) -> bool:
+    """Whether the engine would be slow between the slots and the device arrays, and a kernel there long."""
+    pack, unpack, awkward, wasteful = local(BlockBuilder), local(BlockBuilder), 0, 0
+    for number in range(count):
+        legs_of(pack, unpack, blocks[number], OWN_MEMORY.slot)
+        gpu_leg = unpack.block if is_upload(blocks[number]) else pack.block
+        if not is_easy_for_engine(gpu_leg, count == 1, policy):
+            awkward += byte_count(gpu_leg.layout)
+            wasteful += _wasteful_bytes(gpu_leg)
+    return awkward > TUNING.least_for_scratch or wasteful >= TUNING.wasteful_bytes
 
 
 @helper
-def _choose_for_pinned(reason: Reason, block: Block, is_one_call: bool, policy: ExecutionPolicy) -> int:
-    layout, host = block.layout, SRC if block.src.region.ordinal == HOST else DST
-    nbytes, run, has_many_threads = (
-        byte_count(layout),
-        _longest_run(block, host),
-        POOL.size >= TUNING.many_threads,
-    )
-    is_wasteful = wasteful_bytes(block) >= TUNING.wasteful_bytes
-    is_near = layout.rank == 1 or abs(stride(layout.axes[1], host)) < TUNING.driver_pitch
+def _gains_by_scratch(block: Block, policy: ExecutionPolicy) -> bool:
+    """Whether the host's side alone suits the engine, and much better than the whole block does."""
+    if byte_count(block.layout) <= TUNING.least_for_scratch:
+        return False
+    pack, unpack = local(BlockBuilder), local(BlockBuilder)
+    legs_of(pack, unpack, block, OWN_MEMORY.scratch)
+    host_leg = pack.block if is_upload(block) else unpack.block
+    effort = engine_effort(host_leg, policy)
+    return suits_engine(host_leg, True, policy) and effort <= engine_effort(block, policy) // 2
+
+
+@helper
+def _is_quicker_by_threads(block: Block, policy: ExecutionPolicy) -> bool:
+    """For pinned memory. On a caller's stream they would make the caller wait, which is seldom worth it."""
+    layout, host = block.layout, host_side(block)
+    nbytes, run = byte_count(layout), longest_run(block, host)
+    if not policy.may_wait and policy.prefers_stream:
+        # A kernel would take ten times as long, and milliseconds, to write so many rows to the host.
+        is_tight = host == DST and layout.rank > 1 and layout.axes[1].dst_stride <= TUNING.tight_pitch
+        return is_tight and nbytes // row_bytes(layout) >= TUNING.tight_rows and not policy.is_captured
+    has_many_threads = POOL.size >= TUNING.many_threads
     if host == SRC:
+        is_wasteful = _wasteful_bytes(block) >= TUNING.wasteful_bytes
         is_narrow = has_many_threads and run < (WIDE_ROW if is_wasteful else TUNING.narrow_upload)
-        # The copy engine leaves all the multiprocessors to the kernels that run beside a queued copy.
-        least_bytes = TUNING.trickle_bytes if policy.is_queued and is_near else TUNING.driver_upload_bytes
-        suits_driver = nbytes >= least_bytes and row_bytes(layout) >= TUNING.driver_upload_width
     else:
         is_narrow = run < (TUNING.narrow_download if has_many_threads else TUNING.narrow_download_alone)
-        suits_driver = row_bytes(layout) >= WIDE_ROW and is_near
+    return is_narrow and nbytes // run >= TUNING.narrow_rows
 
-    if is_narrow and nbytes // run >= TUNING.narrow_rows:
+
+@helper
+def _choose_for_pinned(reason: Reason, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
+    if is_easy_for_engine(block, is_alone, policy):
+        return _because(ENGINE, reason, "wide rows of pinned memory")
+    if _is_quicker_by_threads(block, policy):
         return _because(STAGED, reason, "the bus is slow for narrow rows, so threads pack them")
-    if is_one_call and suits_driver:
-        return _because(DRIVER, reason, "wide rows of pinned memory")
-    if is_wasteful:
-        return _because(
-            STAGED_ON_GPU, reason, "it crosses the bus in the host's order, and the GPU rearranges it"
-        )
+    if _gains_by_scratch(block, policy) or _wasteful_bytes(block) >= TUNING.wasteful_bytes:
+        return _because(SCRATCH, reason, "it crosses the bus in the host's order, and the GPU rearranges it")
+    if suits_engine(block, is_alone, policy):
+        return _because(ENGINE, reason, "the copy engine is as quick as a kernel")
     return _because(KERNEL, reason, "the GPU reaches pinned memory directly")
 
 
@@ -130,7 +151,7 @@ def _has_few_rows(block: Block) -> bool:
 def _choose_by_speed(reason: Reason, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
     """For memory that every route can serve, but for the kernel if it is pageable."""
     kind, nbytes, rank = farther_kind(block), byte_count(block.layout), block.layout.rank
-    is_one_call = is_alone and kind != PINNED_IN_PIECES and pitched_rank(block) == rank
+    is_one_call = is_alone and pitched_rank(block) == rank
     if is_one_call and rank == 1 and (kind != PAGEABLE or nbytes <= TUNING.small_flat_bytes):
         return _because(DRIVER, reason, "a flat copy")
     if kind >= DEVICE or not _has_host_side(block):
@@ -139,7 +160,7 @@ def _choose_by_speed(reason: Reason, block: Block, is_alone: bool, policy: Execu
         return _because(DRIVER, reason, "a small block of few rows")
     if kind == PAGEABLE:
         return _because(STAGED, reason, "pageable memory goes through pinned slots")
-    return _choose_for_pinned(reason, block, is_one_call, policy)
+    return _choose_for_pinned(reason, block, is_alone, policy)
 
 
 @helper
@@ -148,9 +169,10 @@ def _suits_fill_kernel(gpu: Gpu, block: Block, policy: ExecutionPolicy) -> bool:
     return (
         row_bytes(block.layout) <= LONGEST_PATTERN
         and block.src.region.kind == PAGEABLE
+        and block.dst.region.kind >= PINNED_IN_PIECES
         and (has_one_source_row(block) if policy.is_queued else repeats_pattern(block))
         and can_launch(gpu, block)
-        and TUNING.preferred_route in (AUTO, KERNEL)
+        and (TUNING.preferred_route in (AUTO, KERNEL) or policy.is_captured != 0)
     )
 
 
@@ -170,13 +192,15 @@ def _choose_for_block(reason: Reason, gpu: Gpu, block: Block, is_alone: bool, po
         return _because(FILL, reason, "a short pattern travels with the kernel")
     if is_alone and policy.may_wait and fills_device_with_narrow_rows(block):
         return _because(DECLINE, reason, "the fill kernel cannot take it")
-    if kind == CPU_ONLY or (kind == PINNED_IN_PIECES and not can_launch(gpu, block)):
+    if block.dst.region.ordinal == block.src.region.ordinal == HOST:
+        return _because(KERNEL if can_launch(gpu, block) else DECLINE, reason, "a graph has no threads")
+    if kind == CPU_ONLY:
         route = STAGED if can_launch(gpu, block) or (is_flat and is_alone) else DECLINE
         return _because(route, reason, "the host memory is only partly pinned, or for reading")
     if not can_launch(gpu, block):
         return _because(DRIVER, reason, "kernels are not loaded, or cannot reach the memory")
     if (
-        (preferred == DRIVER and kind != PINNED_IN_PIECES)
+        preferred == DRIVER
         or (preferred == STAGED and _has_host_side(block))
         or (preferred == KERNEL and kind >= PINNED_IN_PIECES)
     ):
@@ -185,49 +209,49 @@ def _choose_for_block(reason: Reason, gpu: Gpu, block: Block, is_alone: bool, po
 
 
 @helper
-def _needs_threads(block: Block) -> bool:
-    """A kernel would take ten times as long, and milliseconds, to write so many rows to the host."""
-    layout = block.layout
-    is_download = block.dst.region.ordinal == HOST
-    is_tight = is_download and layout.rank > 1 and layout.axes[1].dst_stride <= TUNING.tight_pitch
-    return is_tight and byte_count(layout) // row_bytes(layout) >= TUNING.tight_rows
-
-
-@helper
-def _without_waiting(route: int, gpu: Gpu, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
+def _without_waiting(route: int, gpu: Gpu, block: Block, policy: ExecutionPolicy) -> int:
     """What to do in place of the best route when the host must not wait. Staging always waits."""
-    if has_custom_context(gpu):  # a custom context's work cannot go on the primary one's streams
-        return DECLINE
     if route == FILL:
         return FILL
     if farther_kind(block) < PINNED_IN_PIECES:
         return DECLINE
-    if route == DRIVER and is_alone:
-        return DRIVER
-    # Listing many pages waits for the launch that read the last list, and loading a kernel may wait for all.
-    if route == KERNEL and not has_many_pages(block) and missing_kernel(gpu, block) < 0:
-        return KERNEL
-    will_do = can_launch(gpu, block) and not (route == STAGED and _needs_threads(block))
-    return KERNEL if policy.prefers_stream and will_do else DECLINE
+    if route == STAGED:
+        is_forced = TUNING.preferred_route == STAGED and policy.prefers_stream != 0
+        return ENGINE if is_forced else DECLINE
+    # Loading a kernel waits for every stream, so that is a worker's job if there is one.
+    must_load = route != DRIVER and missing_kernel(gpu, block) >= 0
+    return DECLINE if must_load and not policy.prefers_stream else route
+
+
+@helper
+def _go_one_way(blocks: Block, count: int) -> bool:
+    for number in range(count):
+        if not crosses_bus(blocks[number]) or is_upload(blocks[number]) != is_upload(blocks):
+            return False
+    return True
 
 
 @compiled
 def choose_route(reason: Reason, gpu: Gpu, blocks: Block, count: int, policy: ExecutionPolicy) -> int:
     """One route for all the blocks."""
+    # A custom context's work cannot go on the primary one's streams.
+    if has_custom_context(gpu) and (policy.ends_on_stream or not policy.may_wait):
+        return DECLINE
     is_alone, shared = count == 1, KERNEL
     for number in range(count):
-        route = _choose_for_block(reason, gpu, blocks[number], is_alone, policy)
+        block = blocks[number]
+        route = _choose_for_block(reason, gpu, block, is_alone, policy)
         if not policy.may_wait:
-            route = _without_waiting(route, gpu, blocks[number], is_alone, policy)
+            route = _without_waiting(route, gpu, block, policy)
         if is_alone:
             return route
-        # The driver copies one block at a time, which the dispatcher can arrange as well as we can.
+        if route == DRIVER and not policy.may_wait and policy.prefers_stream and can_launch(gpu, block):
+            route = ENGINE
+        # The ladder takes one block at a time, which the dispatcher can arrange as well as we can.
         if route in (DRIVER, DECLINE):
             return DECLINE
-        # Staging can copy whatever a kernel can, and threads can pack whatever the GPU can.
-        if route == STAGED or (route == STAGED_ON_GPU and shared == KERNEL):
-            shared = route
-    return shared
+        shared = max(shared, route)
+    return ENGINE if shared == SCRATCH and not _go_one_way(blocks, count) else shared
 
 
 def explain(block: Block) -> tuple[str | None, str]:

@@ -3,11 +3,13 @@
 from errno import EINVAL
 
 from offload.core.errors import fail
-from offload.device.contract import DECLINED, DONE, FAILED, StreamOperations
+from offload.core.pages import has_been_readable
+from offload.device.contract import DECLINED, DONE, ELSEWHERE, FAILED, StreamOperations
 from offload.native import HalfWord, Text, Word, address_of, compiled, helper, libc, local, words
 
 from . import driver
-from .contexts import enter, is_alive, leave, outcome_on_leaving, resolve_stream
+from .contexts import Context, enter, is_alive, leave, outcome_on_leaving, resolve_stream, retain_primary
+from .copying import copy_overlapping_block
 from .driver import CU_EVENT_DISABLE_TIMING, CU_STREAM_LEGACY, CUDA_ERROR_NOT_READY, ok
 from .gpus import CACHED_EVENTS, GPUS, Gpu
 
@@ -24,20 +26,51 @@ def _outcome_of(result: int, function: Text) -> int:
     return DONE if ok(result, function) else FAILED
 
 
+@helper
+def _find_primary(ordinal: Word, handle: int) -> bool:
+    """Find the GPU whose primary context this is."""
+    for number in range(GPUS.count):
+        if GPUS.by_ordinal[number].primary_context.handle == handle:
+            ordinal.value = number
+            return True
+    context, device = local(Context), local(HalfWord)
+    context.handle, context.life = handle, 0
+    entered = enter(context)
+    if not (entered and leave(entered, ok(driver.cuCtxGetDevice(device), "cuCtxGetDevice"))):
+        return False
+    ordinal.value, primary = device.value, GPUS.by_ordinal[device.value].primary_context
+    template = (
+        "the stream is not in the primary context of GPU %ld; "
+        "the streams of other contexts, green ones too, are not supported"
+    )
+    return retain_primary(primary, ordinal.value) and (
+        primary.handle == handle or fail(EINVAL, template, ordinal.value)
+    )
+
+
 @compiled
-def _check_stream(ordinal: int, stream: int) -> int:
-    """Refuse a stream that is being captured. Waiting for it, or for an event on it, would spoil that."""
+def find_stream_owner(ordinal: Word, stream: int) -> int:
+    ordinal.value, context = ELSEWHERE, local(Word)
+    if stream in (0, CU_STREAM_LEGACY, driver.CU_STREAM_PER_THREAD):
+        return DONE
+    if not has_been_readable(stream):  # a handle is a pointer, and the driver would crash on a wild one
+        return fail(EINVAL, "%#lx is not a stream's handle", stream)
+    is_found = ok(driver.cuStreamGetCtx(stream, context), "cuStreamGetCtx")
+    return DONE if is_found and _find_primary(ordinal, context.value) else FAILED
+
+
+@compiled
+def _find_capture(capture: Word, ordinal: int, stream: int) -> int:
+    capture.value = 0
     if stream == CU_STREAM_LEGACY:
         return DONE
     entered, status = _enter_primary(ordinal), local(HalfWord)
-    if not (
-        entered and leave(entered, ok(driver.cuStreamIsCapturing(stream, status), "cuStreamIsCapturing"))
-    ):
+    if not entered:
         return FAILED
-    if status.value == driver.CU_STREAM_CAPTURE_STATUS_NONE:
-        return DONE
-    fail(EINVAL, "stream %#lx is being captured in a CUDA graph; copy before or after the capture", stream)
-    return FAILED
+    is_known = ok(driver.cuStreamGetCaptureInfo(stream, status, capture, 0, 0, 0), "cuStreamGetCaptureInfo")
+    # The driver's numbers may start at 0, and a spoilt capture has none.
+    capture.value = 0 if status.value == driver.CU_STREAM_CAPTURE_STATUS_NONE else capture.value + 1
+    return DONE if leave(entered, is_known) else FAILED
 
 
 @helper
@@ -123,7 +156,9 @@ def _query_event(event: int, ordinal: int, may_wait: bool) -> int:
 
 def stream_operations() -> StreamOperations:
     return StreamOperations(
-        check_stream=address_of(_check_stream),
+        find_owner=address_of(find_stream_owner),
+        find_capture=address_of(_find_capture),
+        copy_via_temporary=address_of(copy_overlapping_block),
         query_stream=address_of(_query_stream),
         record_event=address_of(_record_event),
         wait_for_event=address_of(_wait_for_event),

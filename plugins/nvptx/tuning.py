@@ -20,16 +20,21 @@ class _Tuning(Struct):
     narrow_download: int = 256
     narrow_download_alone: int = 8  # with fewer than `many_threads`
 
-    # Pinned memory with wide rows: the copy engine reaches 55 GB/s, and a kernel 48-52. But the engine is
-    # slow to read what is in the CPU's caches, and for rows that are far apart.
-    driver_upload_bytes: int = 48 * MiB
-    driver_upload_width: int = 1024
-    driver_pitch: int = 1 * MiB
-    engine_bytes: int = 1 * MiB  # for a flat part of a larger job
+    # The copy engine. Each of these times is given as the bytes that the bus could carry meanwhile.
+    call_cost: int = 128 * KiB
+    listed_row_cost: int = 28 * KiB  # for each flat copy in one of the driver's batches
+    row_cost: int = 96  # for each row of a pitched copy; a kernel pays as much for each run of host memory
+    narrowest_engine_row: int = 32  # a kernel's threads merge narrower rows that lie close together
+    first_list_rows: int = 16  # the engine starts only once the driver has been through a whole batch
+
+    # Scratch memory on the GPU. Each piece takes one kernel, which may have to wait for one of the caller's.
+    scratch_bytes: int = 128 * MiB
+    least_for_scratch: int = 1 * MiB  # a kernel takes less across the bus in about the time of a launch more
 
     # Queued copies across the bus. A kernel that reads or writes host memory occupies the multiprocessors
-    # while it waits for PCIe, and so delays the caller's kernels. A `trickle` kernel has only a dozen or two
-    # thread blocks, and with this many bytes in flight it is as quick as a full grid.
+    # while it waits for PCIe, and so delays the caller's kernels. Where the engine cannot serve, a `trickle`
+    # kernel has only a dozen or two thread blocks. With this many bytes in flight it is as quick as a
+    # full grid.
     trickle_bytes: int = 512 * KiB  # a smaller launch is soon over
     upload_in_flight: int = 192 * KiB
     download_in_flight: int = 128 * KiB
@@ -39,10 +44,12 @@ class _Tuning(Struct):
     # Staging. Each chunk costs 10 us of calls, and the first or the last has no other to overlap with.
     chunks: int = 8
     smallest_chunk: int = 1 * MiB  # less leaves too few threads reading memory that is not cached
+    streamed_slot_bytes: int = 256 * KiB  # the engine has half its speed on what is in the CPU's caches
+    two_streams_down: int = 1
     bus_unit: int = 4  # narrower accesses get half of the bus's speed
     smallest_read: int = 32  # what each item of a transposing upload costs, at least
     bus_tile_item: int = 8  # but tiles of items this wide read the bus well
-    wasteful_bytes: int = 128 * KiB  # a hop through the GPU's memory repays its extra launch from here on
+    wasteful_bytes: int = 128 * KiB  # scratch memory repays its extra launch from here on
 
     # Kernels.
     busy_threads: int = 64 * KiB  # a thread moves several units only once this many have work

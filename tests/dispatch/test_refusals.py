@@ -139,19 +139,18 @@ def test_a_plan_takes_each_piece_of_a_reserved_range_for_an_allocation():
         offload.plan([(HOST[0], rows[0]), (HOST[1:3], in_the_hole), (HOST[3], rows[2])])
 
 
-def test_a_stream_that_is_being_captured_is_refused():
+def test_an_arrays_stream_that_is_being_captured_is_refused():
     relaxed, stream = 2, new_stream()
     memory, array, _ = mirrored_array("gpu", (64, 64), "u1")
     operand = Exporter(array, stream=stream)
-    with offload.Queue(stream=stream) as callers, offload.Queue(GPU) as private, nothing_started():
+    with offload.Queue(GPU) as private, nothing_started():
         assert cuda("cuStreamBeginCapture_v2", stream, relaxed) == 0
         try:
             for call in (
-                callers.barrier,
                 lambda: private.fill(operand, 0),
                 lambda: offload.copy(operand, HOST),
             ):
-                with pytest.raises(ValueError, match="being captured in a CUDA graph"):
+                with pytest.raises(ValueError, match="being captured in a graph"):
                     call()
         finally:
             assert cuda("cuStreamEndCapture", stream, Word()) == 0  # the capture is still valid

@@ -32,7 +32,7 @@ def use_each(device, there, here, index):
     dst, src, positions, no_index, row = local(View), local(View), local(View), local(View), 8 * WIDTH
     describe_rows(dst, device, there, 2)
     describe_rows(src, HOST, here, 2)
-    copied = copy_views(dst, src, BLOCKING)
+    copied = copy_views(dst, src, BLOCKING, False)
 
     describe_rows(dst, device, there + 2 * row, 2)
     describe_rows(src, HOST, here, 6)

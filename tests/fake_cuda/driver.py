@@ -11,11 +11,11 @@ import threading
 import traceback
 
 from . import kernels
+from .graphs import GraphCalls
 from .memory import Memory
 from .memory_calls import CAPACITY, MemoryCalls
 from .results import (
     CAPTURE_IMPLICIT,
-    CAPTURE_INVALIDATED,
     CAPTURE_UNSUPPORTED,
     ILLEGAL_ADDRESS,
     INVALID_CONTEXT,
@@ -29,7 +29,7 @@ from .results import (
     put,
     require,
 )
-from .streams import NOT_YET, Context, Stream
+from .streams import NOT_YET, Capture, Context, Stream
 
 GPU_COUNT = 2
 _LEGACY, _PER_THREAD, _RELAXED = (0, 1), 2, 2
@@ -37,12 +37,13 @@ _LEGACY, _PER_THREAD, _RELAXED = (0, 1), 2, 2
 _UNSAFE_IN_CAPTURE = {
     *("cuEventQuery", "cuEventSynchronize", "cuStreamQuery", "cuStreamSynchronize", "cuModuleLoadData"),
     *("cuMemAlloc", "cuMemAllocManaged", "cuMemHostAlloc", "cuMemFree", "cuMemFreeHost", "cuModuleUnload"),
+    *("cuMemHostRegister", "cuMemHostUnregister"),
 }
 # While another thread is freeing memory or loading a module, these wait until it has finished.
 _HELD_UP = {"cuLaunchKernel", "cuEventRecord", "cuMemcpyAsync", "cuMemsetD8Async", "cuMemAlloc"}
 
 
-class FakeCuda(MemoryCalls):
+class FakeCuda(MemoryCalls, GraphCalls):
     """Has libcuda's functions as attributes, like a `ctypes.CDLL`."""
 
     def __init__(self):
@@ -94,7 +95,7 @@ class FakeCuda(MemoryCalls):
 
     def _spoil(self, captures, error):
         for stream in captures:
-            stream.is_spoilt = True
+            stream.capture.is_spoilt = True
         require(not captures, error)
 
     def _handle(self, thing):
@@ -130,7 +131,7 @@ class FakeCuda(MemoryCalls):
         stream, legacy = self._find_stream(handle, self._context()), self._context().streams[0]
         if stream is legacy:
             self._spoil(self._blocking_captures(), CAPTURE_IMPLICIT)
-        elif stream.is_blocking and legacy.work:
+        elif stream.is_blocking and legacy.work and not stream.capture:
             stream.follow(legacy, legacy.mark())
         return stream
 
@@ -159,7 +160,7 @@ class FakeCuda(MemoryCalls):
     def launch(self, handle, kernel):
         """Queue a Python function as another library's kernel, on a stream of the first GPU."""
         with self._lock:
-            self._find_stream(handle, self._contexts[0]).work.append(kernel)
+            self._find_stream(handle, self._contexts[0]).add(kernel)
 
     def pending_work(self):
         return sum(len(stream.work) for context in self._contexts for stream in context.streams)
@@ -249,27 +250,19 @@ class FakeCuda(MemoryCalls):
         context = self._handles[handle].context
         put(out, next(number for number, thing in list(self._handles.items()) if thing is context))
 
-    def _cuStreamBeginCapture(self, handle, mode):
-        self._find_stream(handle, self._context()).is_capturing = True
-
-    def _cuStreamEndCapture(self, handle, graph):
-        stream = self._find_stream(handle, self._context())
-        is_spoilt, stream.is_capturing, stream.is_spoilt = stream.is_spoilt, False, False
-        require(not is_spoilt, CAPTURE_INVALIDATED)
-
-    def _cuStreamIsCapturing(self, handle, out):
-        require(not (handle in _LEGACY and self._blocking_captures()), CAPTURE_IMPLICIT)
-        put(out, self._find_stream(handle, self._context()).is_capturing, ctypes.c_int32)
-
     def _cuStreamWaitEvent(self, handle, event, flags):
-        self._stream(handle).follow(*self._handles[event])
+        stream, (other, mark) = self._stream(handle), self._handles[event]
+        if isinstance(mark, Capture) or stream.capture:
+            self._wait_in_capture(stream, other, mark)
+        else:
+            stream.follow(other, mark)
 
     def _cuLaunchHostFunc(self, handle, function, argument):
-        self._stream(handle).work.append(lambda: ctypes.CFUNCTYPE(None, ctypes.c_int64)(function)(argument))
+        self._stream(handle).add(lambda: ctypes.CFUNCTYPE(None, ctypes.c_int64)(function)(argument))
 
     def _cuStreamWaitValue32(self, handle, address, value, flags):
         word = ctypes.c_int32.from_address(address)
-        self._stream(handle).work.append(lambda: word.value >= value or NOT_YET)
+        self._stream(handle).add(lambda: word.value >= value or NOT_YET)
 
     def _cuStreamQuery(self, handle):
         stream = self._awaited_stream(handle)
@@ -288,18 +281,18 @@ class FakeCuda(MemoryCalls):
     def _cuEventRecord(self, event, handle):
         require(self._handles[event][0].context is self._context(), INVALID_HANDLE)
         stream = self._stream(handle)
-        self._handles[event] = [stream, stream.mark()]
+        self._handles[event] = [stream, stream.capture or stream.mark()]
 
     def _cuEventDestroy(self, event):
         del self._handles[event]
 
     def _cuEventQuery(self, event):
-        stream, mark = self._handles[event]
+        stream, mark = self._uncaptured(event)
         require(stream.advance(mark), NOT_READY)
         self._context()
 
     def _cuEventSynchronize(self, event):
-        stream, mark = self._handles[event]
+        stream, mark = self._uncaptured(event)
         self._run_until(stream, mark)
         self._context()
 
@@ -334,4 +327,4 @@ class FakeCuda(MemoryCalls):
             if kernels.run(name, parameter, x, y, threads, self.memory.reachable_from(context.gpu)):
                 context.is_ruined = True
 
-        self._stream(stream).work.append(run)
+        self._stream(stream).add(run)

@@ -3,7 +3,7 @@
 import bisect
 import ctypes
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +17,12 @@ def _reserve_unreadable(nbytes):
 
 
 @dataclass
+class Pool:
+    max_size: int
+    regions: list = field(default_factory=list)
+
+
+@dataclass(eq=False)
 class Region:
     start: int
     size: int
@@ -25,6 +31,7 @@ class Region:
     backing: int  # where the host really finds the first byte
     storage: object = None
     access: int = 3  # the GPU's: 1 to read, and 2 more to write
+    pool: Pool | None = None
 
 
 class Memory:
@@ -70,6 +77,11 @@ class Memory:
             return regions[position]
         return None
 
+    def meets(self, address, nbytes):
+        return any(
+            each.start < address + nbytes and address < each.start + each.size for each in self._regions
+        )
+
     def translate(self, address, nbytes, must_be_known=False):
         """The host address of a range, or None if the driver would refuse it."""
         region = self.find(address)
@@ -83,11 +95,12 @@ class Memory:
 
     def reachable_from(self, gpu):
         """Rows of start, end, backing and access."""
-        rows = [
-            (r.start, r.start + r.size, r.backing, r.access)
-            for r in self._regions
-            if r.kind != "device" or r.gpu == gpu
-        ]
+        rows = []
+        for r in self._regions:
+            if rows and r.kind == "pinned" and rows[-1][1:] == [r.start, rows[-1][0], r.access]:
+                rows[-1][1] += r.size  # registered pieces that touch, which one load may straddle
+            elif r.kind != "device" or r.gpu == gpu:
+                rows.append([r.start, r.start + r.size, r.backing, r.access])
         return np.array(rows, np.int64).reshape(-1, 4)
 
     def bytes_in_use(self, kind):

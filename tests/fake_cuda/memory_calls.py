@@ -3,10 +3,10 @@
 import collections
 import ctypes
 
-from offload_plugins.nvptx.driver import CU_MEMORYTYPE_DEVICE, CUDA_MEMCPY2D, CUDA_MEMCPY3D
+from offload_plugins.nvptx.driver import CU_MEMORYTYPE_DEVICE, CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUmemPoolProps
 
-from .memory import Region
-from .results import NOT_FOUND, OUT_OF_MEMORY, put, require
+from .memory import Pool, Region
+from .results import ALREADY_REGISTERED, CAPTURE_UNSUPPORTED, NOT_FOUND, OUT_OF_MEMORY, put, require
 
 CAPACITY = 16 << 30
 
@@ -39,9 +39,34 @@ class MemoryCalls:
         self._allocate(out, size, "pinned")
 
     def _cuMemHostRegister(self, address, size, flags):
+        require(not self.memory.meets(address, size), ALREADY_REGISTERED)
         self.memory.add(
             Region(address, size, "pinned", self._context().gpu, address, access=1 if flags & 8 else 3)
         )
+
+    def _cuMemPoolCreate(self, out, properties):
+        put(out, self._handle(Pool(CUmemPoolProps.from_address(properties).max_size)))
+
+    def _cuMemPoolSetAttribute(self, pool, attribute, value):
+        require(isinstance(self._handles[pool], Pool))
+
+    def _cuMemPoolTrimTo(self, pool, nbytes):
+        require(isinstance(self._handles[pool], Pool))
+
+    def _cuMemAllocFromPoolAsync(self, out, size, handle, stream):
+        """A graph owns what is allocated in its capture, and here keeps it for good."""
+        pool, is_captured = self._handles[handle], self._stream(stream).is_capturing
+        require(is_captured or size + sum(each.size for each in pool.regions) <= pool.max_size, OUT_OF_MEMORY)
+        self._allocate(out, size, "device")
+        region = self.memory.find(ctypes.c_int64.from_address(out).value)
+        region.pool = pool
+        if not is_captured:
+            pool.regions.append(region)
+
+    def _cuMemFreeAsync(self, address, handle):
+        region, stream = self.memory.find(address), self._stream(handle)
+        if not stream.is_capturing:
+            stream.add(lambda: (self.memory.remove(region), region.pool.regions.remove(region)))
 
     def _cuMemAddressReserve(self, out, size, alignment, address, flags):
         put(out, self.memory.reserve(size))
@@ -108,7 +133,7 @@ class MemoryCalls:
             for row, source in zip(dst_rows, sources, strict=True):
                 ctypes.memmove(dst + row - dst_rows[0], source, width)
 
-        stream.work.append(move)
+        stream.add(move)
         if not self.memory.find(dst_rows[0]):
             self._run_until(stream, stream.mark())
 
@@ -116,10 +141,18 @@ class MemoryCalls:
         if size:
             self._copy(self._stream(stream), size, [dst], [src])
 
+    def _cuMemcpyBatchAsync(self, dsts, srcs, sizes, count, attributes, starts, kinds, failed, stream):
+        require(stream not in (0, 1) and kinds == 1 and ctypes.c_int32.from_address(attributes).value == 1)
+        require(not self._stream(stream).is_capturing, CAPTURE_UNSUPPORTED)
+        for row in zip(
+            *((ctypes.c_int64 * count).from_address(each) for each in (dsts, srcs, sizes)), strict=True
+        ):
+            self._cuMemcpyAsync(*row, stream)
+
     def _cuMemsetD8Async(self, dst, value, size, stream):
         backing = self.memory.translate(dst, size, must_be_known=True)
         require(backing)
-        self._stream(stream).work.append(lambda: ctypes.memset(backing, value, size))
+        self._stream(stream).add(lambda: ctypes.memset(backing, value, size))
 
     def _pitched(self, copy, depth, stream):
         if 0 in (copy.width, copy.height, depth):

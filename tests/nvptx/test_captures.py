@@ -1,30 +1,18 @@
 """Nothing that we do spoils somebody's graph capture."""
 
 import concurrent.futures
-import contextlib
 import time
 
 import numpy as np
 import pytest
 from gates import eventually, new_stream, stalled
+from graphs import capturing
 from machine import GPU, PLACES, cuda, needs_gpu
 
 import offload
 from offload.device import cache
-from offload.native import Word
 
-GLOBAL_MODE = 0
 SHAPE = (300, 700)
-
-
-@contextlib.contextmanager
-def capturing(stream):
-    assert cuda("cuStreamBeginCapture_v2", stream, GLOBAL_MODE) == 0
-    try:
-        yield
-    finally:
-        result = cuda("cuStreamEndCapture", stream, Word())
-    assert result == 0, "the capture was spoilt"
 
 
 def filled(place, value):
@@ -120,13 +108,3 @@ def test_a_pytorch_graph_replays(job, torch_on_gpu):
     graph.replay()
     graph.replay()
     assert counter.item() == 2
-
-
-def test_a_copy_refuses_a_current_stream_that_is_being_captured(torch_on_gpu):
-    array, side = filled("gpu", 0), torch_on_gpu.cuda.Stream()
-    with (
-        torch_on_gpu.cuda.stream(side),
-        capturing(side.cuda_stream),
-        pytest.raises(ValueError, match="captured"),
-    ):
-        offload.to_host(array)

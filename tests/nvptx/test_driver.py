@@ -52,9 +52,15 @@ def test_every_entry_point_is_in_cuda_bindings():
 
 
 _C_INTS = ("int", "unsigned int", "CUdevice", "CUresult", "CUpointer_attribute", "CUstreamCaptureStatus")
-_C_INTS += ("CUstreamCaptureMode",)
+_C_INTS += ("CUstreamCaptureMode", "CUmemPool_attribute")
 # The bindings declare only the newest version. Ours is the one that every driver has.
-_OLDER_VERSIONS = {"cuCtxCreate": "CUcontext* pctx, unsigned int flags, CUdevice dev"}
+_OLDER_VERSIONS = {
+    "cuCtxCreate": "CUcontext* pctx, unsigned int flags, CUdevice dev",
+    "cuMemcpyBatchAsync": "CUdeviceptr* dsts, CUdeviceptr* srcs, size_t* sizes, size_t count, "
+    "CUmemcpyAttributes* attrs, size_t* attrsIdxs, size_t numAttrs, size_t* failIdx, CUstream hStream",
+    "cuStreamGetCaptureInfo": "CUstream hStream, CUstreamCaptureStatus* status, cuuint64_t* id, "
+    "CUgraph* graph, const CUgraphNode** dependencies, size_t* numDependencies",
+}
 
 
 def annotations_for(c_type):

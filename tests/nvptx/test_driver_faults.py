@@ -18,6 +18,7 @@ from machine import FAKE, GPU, GPU_STATE, PLACES, call_through, intercepted, ove
 import offload
 from offload.device.device_table import entry_of
 from offload.fortran import Descriptor, assign
+from offload.inflight import reaper
 from offload.native import Word
 from offload_plugins.nvptx import driver, modules, routes
 from offload_plugins.nvptx.tuning import TUNING
@@ -32,6 +33,7 @@ _TAKE_EFFECT = (
     "cuStreamSynchronize",
     "cuEventSynchronize",
     "cuModuleUnload",
+    "cuMemFreeAsync",
 )
 
 
@@ -136,6 +138,17 @@ def on_a_callers_stream(a):
         window(a, queue)
 
 
+def with_a_stream(a):
+    a.expected[:, :, :12] = a.values[:, :, :12].transpose(0, 2, 1)
+    offload.copy(a.dst[:, :, :12], a.src[:, :, :12].transpose(0, 2, 1), stream=_stream())
+    reaper.finish_everything()
+
+
+def pinned_for_a_while(a):
+    with offload.pin(a.src):
+        window(a)
+
+
 def task(a):
     a.expected[0, 0] = a.values[0, 0, :40]
     if offload.omp_target_memcpy_async(a.dst, a.src, 80, 0, 0, GPU, -1) != 0:
@@ -168,9 +181,12 @@ SCENARIOS = [
         for route in ("driver", "staged")
     ),
     *((job, *_WITHIN, "auto") for job in (window, transpose, pages, plan, fill, overlap, new_arrays, queued)),
-    *((job, *_UP, "auto") for job in (transpose, pages, plan, queued, on_a_callers_stream, task)),
+    *(
+        (job, *_UP, "auto")
+        for job in (transpose, pages, plan, queued, on_a_callers_stream, task, pinned_for_a_while)
+    ),
     *((job, *_DOWN, "auto") for job in (transpose, mapping, fortran)),
-    (transpose, "gpu", "pinned", "auto"),
+    *((job, "gpu", "pinned", "auto") for job in (transpose, pages, with_a_stream)),
     (on_a_callers_stream, *_WITHIN, "auto"),
     *([(window, "gpu", "other-gpu", route) for route in ("auto", "driver")] if "other-gpu" in PLACES else []),
 ]
@@ -215,7 +231,7 @@ def test_each_call_fails_in_turn(job, dst_place, src_place, route, tiny_threshol
             gc.collect()
             offload.trim()
     assert failed["cuCtxPushCurrent"] > 0
-    assert calls.balance <= 0
+    assert calls.balance <= (job is pages)  # a list of pages that may be in use brings the next into being
 
 
 @contextlib.contextmanager

@@ -75,21 +75,6 @@ def test_pages_plans_fills_and_overlap(pages, items, dst_place, src_place, kind)
     memory.check()
 
 
-@pytest.mark.parametrize(("dst_place", "src_place"), [("gpu", "host"), ("host", "gpu"), ("gpu", "pinned")])
-def test_a_queued_copy_leaves_most_of_the_gpu_to_the_caller(dst_place, src_place):
-    memory, dst, expected = mirrored_array(dst_place, (1 << 16, 144), "u1")
-    _, src, expected_src = mirrored_array(src_place, (1 << 16, 128), "u1")
-    with (
-        overridden(TUNING, preferred_route=routes.AUTO),
-        intercepted("cuLaunchKernel") as launches,
-        offload.Queue(GPU) as queue,
-    ):
-        queue.copy(dst[:, 16:], src)
-    assert 0 < max(call[1] % 2**32 * (call[2] % 2**32) for call in launches) <= 32
-    expected[:, 16:] = expected_src
-    memory.check()
-
-
 def test_the_gaps_between_fields_are_left_alone():
     records = offload.to_device(np.zeros(4, "i4,i4,i4"), device=GPU)
     outer = np.ones(4, records.dtype)[["f0", "f2"]]
