@@ -85,6 +85,11 @@ class OffloadOnTensors(Offload):
         return array if runs_backward(array) else self._torch.wrap(array)
 
 
+class OffloadOnCupy(Offload):
+    def __init__(self):
+        self.wrap = Cupy().wrap
+
+
 class OffloadRect(Contender):
     is_ours = True
     routine = staticmethod(offload.omp_target_memcpy_rect)
@@ -260,6 +265,7 @@ CONTENDERS = {
     "offload-rect": OffloadRect,
     "offload-njit": OffloadNjit,
     "offload-tensors": OffloadOnTensors,
+    "offload-cupy": OffloadOnCupy,
     "driver": Driver,
     "torch": Torch,
     "cupy": Cupy,

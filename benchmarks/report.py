@@ -20,7 +20,7 @@ def print_target(label, figure, least=None, most=None):
         print(f"       {label}: {figure:.2f}")
     else:
         is_met = figure <= most if least is None else figure >= least
-        print(f"{'met   ' if is_met else 'MISSED'} {label}: {figure:.2f} (target {least or most:.2g})")
+        print(f"{'met   ' if is_met else 'MISSED'} {label}: {figure:.2f} (target {least or most:g})")
 
 
 class Results:

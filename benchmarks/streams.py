@@ -11,7 +11,7 @@ import time
 import jobs as catalogue
 import numpy as np
 import torch
-from contenders import CONTENDERS, Offload, OffloadOnTensors, Torch, address
+from contenders import CONTENDERS, Offload, OffloadOnCupy, OffloadOnTensors, Torch, address
 from measure import Bench
 from queues import median_seconds, submission_us
 from report import print_target
@@ -242,7 +242,7 @@ def time_submissions():
 
 def time_within_gpu():
     """Bursts of calls that do not wait, with one synchronise at the end. All are on the default stream."""
-    bench, ratios = Bench(catalogue.CASES, 0), {"our arrays": [], "tensors": []}
+    bench, ratios = Bench(catalogue.CASES, 0), {"our arrays": [], "tensors": [], "CuPy's": []}
     peers = {}
     for name in ("torch", "cupy", "nvmath"):
         with contextlib.suppress(ImportError):
@@ -255,7 +255,7 @@ def time_within_gpu():
         best, peer = min(
             (burst_us(bench.prepare(each, job, "gpu>gpu")), name) for name, each in peers.items()
         )
-        for name, contender in (("our arrays", Offload()), ("tensors", OffloadOnTensors())):
+        for name, contender in zip(ratios, (Offload(), OffloadOnTensors(), OffloadOnCupy()), strict=True):
             call = functools.partial(
                 bench.prepare(contender, job, "gpu>gpu"), stream=torch.cuda.default_stream()
             )

@@ -8,6 +8,8 @@ import hypothesis
 import machine
 import pytest
 
+from offload.device import reclaimer
+from offload.device.cache import CACHE
 from offload.hostcopy.tuning import HOST_TUNING
 from offload_plugins.nvptx import freeing, routes
 from offload_plugins.nvptx.tuning import TUNING
@@ -26,8 +28,11 @@ def pytest_report_header():
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_running():
+    # In the middle of a test, freeing memory or loading modules could hold up launches behind a gate.
+    if CACHE.surplus.length or CACHE.unsettled.length:
+        reclaimer.reclaim(True)
     if 0 < freeing.FENCE.stocks[0].count < freeing.FULL_STOCK - 8:
-        freeing.fill_stock(0)  # in the middle of a test, that could hold up launches behind a gate
+        freeing.fill_stock(0)
     yield
     assert not machine.FAKE or machine.FAKE.pending_work() == 0
 
@@ -50,7 +55,7 @@ def tiny_thresholds():
         "first_list_rows": 4,
         "scratch_bytes": 4096,
         "least_for_scratch": 700,
-        "streamed_slot_bytes": 300,
+        "strand_bytes": 100,
         "small_bytes": 64,
         "wasteful_bytes": 64,
         "many_pages": 5,

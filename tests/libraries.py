@@ -305,6 +305,7 @@ def cupy():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", stand_in)
         patch.setitem(sys.modules, "cupy.cuda", streams)
+        readers.reader_for.cache_clear()
         current_streams.look_again()
         yield stand_in
     current_streams.look_again()

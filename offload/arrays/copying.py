@@ -12,7 +12,8 @@ from ..core.errors import last_exception
 from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from ..dispatch.submission import BLOCKING
 from ..entry.copying import copy_views, may_take_long
-from ..inflight.callers_streams import new_task, start
+from ..inflight.callers_streams import start, start_task
+from ..inflight.detached import DetachedTask, adapter_with_tasks, give_task_back, new_task, take_task
 from ..interop.destinations import (
     describe_destination,
     describe_pair,
@@ -24,10 +25,11 @@ from ..interop.destinations import (
 from ..interop.dtypes import PLAIN_VALUES, ItemType, as_items
 from ..interop.operand import Described, Operand, byte_pairs
 from ..interop.readers import NotAnArrayError, describe
+from ..interop.streams import stream_handle
 from ..interop.tensors import increment_version, is_plain_tensor
 from ..interop.views import may_be_temporary, read_plain_array, read_view
-from ..native import Object, builtin, compiled, local
-from ..native.cpython import release_gil, restore_gil
+from ..native import Object, at, builtin, compiled, local, with_gil
+from ..native.cpython import Py_BuildValue, Py_DecRef, PyLong_FromLongLong, release_gil, restore_gil
 from ..transfer.views import View, view_bytes
 from .awaiting import before_reading
 from .plans import Plan, run_plan
@@ -50,9 +52,9 @@ def _copy_described(dst: Object, src: Object, policy: ExecutionPolicy, is_fill: 
     return copy_views_for_python(dst_view, src_view, policy, is_fill)
 
 
-@builtin
-def _copy_plain(dst: Object, src: Object, policy: ExecutionPolicy) -> int:
-    """Copy between NumPy's, PyTorch's and our arrays of one plain dtype. It declines the rest."""
+@compiled
+def _copy_plain_arrays(dst: Object, src: Object, policy: ExecutionPolicy) -> int:
+    """Copy between NumPy's, PyTorch's, CuPy's and our arrays of one plain dtype. It declines the rest."""
     dst_view, src_view = local(View), local(View)
     dtype = read_plain_array(dst_view, dst, True)
     if not dtype or dtype != read_plain_array(src_view, src, False) or may_be_temporary(dst):
@@ -61,6 +63,26 @@ def _copy_plain(dst: Object, src: Object, policy: ExecutionPolicy) -> int:
     if outcome == DONE and is_plain_tensor(dst):
         increment_version(dst)
     return outcome
+
+
+_copy_plain = with_gil(_copy_plain_arrays)
+
+
+@adapter_with_tasks
+def _start_plain(dst: Object, src: Object, stream: Object, handle: int) -> Object:
+    """`copy` with a stream, in one call. Returns None; or, to leave it to the general way, a true value."""
+    taken = take_task("copy")
+    if not taken:
+        return 0
+    task = at(DetachedTask, taken)
+    if _copy_plain_arrays(dst, src, at(ExecutionPolicy, taken)) != DONE:
+        give_task_back(task)
+        return PyLong_FromLongLong(DECLINED)
+    owner, operands = task.python_object, Py_BuildValue("OO", dst, src)
+    result = operands and start_task(task, stream, handle, operands)
+    Py_DecRef(operands)
+    Py_DecRef(owner)
+    return result
 
 
 def copy_bytes(
@@ -111,8 +133,9 @@ def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
     device fails.
     """
     if stream is not None:
-        task = new_task(b"copy")
-        start("copy", stream, task, is_temporary(dst), copy_arrays(dst, src, task))
+        if _start_plain(dst, src, stream, stream_handle("copy", stream)):
+            task = new_task(b"copy")
+            start(stream, task, is_temporary(dst), copy_arrays(dst, src, task))
         return
     # This repeats `copy_arrays`, since one more Python call would add an eighth to a small copy's time.
     outcome = _copy_plain(dst, src, BLOCKING)
@@ -153,7 +176,7 @@ def fill(dst: Any, value: Any, *, stream: Any = None) -> None:
     """
     if stream is not None:
         task = new_task(b"fill")
-        start("fill", stream, task, is_temporary(dst), fill_array(dst, value, task))
+        start(stream, task, is_temporary(dst), fill_array(dst, value, task))
         return
     fill_array(dst, value, BLOCKING)
     if is_temporary(dst):

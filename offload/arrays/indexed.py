@@ -10,7 +10,8 @@ from ..device.contract import ExecutionPolicy
 from ..dispatch.submission import BLOCKING
 from ..entry.copying import may_take_long
 from ..entry.indexed import copy_pages
-from ..inflight.callers_streams import new_task, start
+from ..inflight.callers_streams import start
+from ..inflight.detached import new_task
 from ..interop.destinations import describe_pair, is_temporary, note_written, temporary_error
 from ..interop.operand import byte_pairs
 from ..interop.readers import refuse_masked
@@ -86,9 +87,7 @@ def copy_indexed(
     """
     if stream is not None:
         task, is_lost = new_task(b"copy_indexed"), is_temporary(dst)
-        start(
-            "copy_indexed", stream, task, is_lost, copy_by_index(dst, src, dst_index, src_index, axis, task)
-        )
+        start(stream, task, is_lost, copy_by_index(dst, src, dst_index, src_index, axis, task))
         return
     copy_by_index(dst, src, dst_index, src_index, axis, BLOCKING)
     if is_temporary(dst):

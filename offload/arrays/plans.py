@@ -12,7 +12,8 @@ from ..device.contract import DECLINED, FAILED, ExecutionPolicy
 from ..dispatch.ordering import follow_any_stream
 from ..dispatch.submission import BLOCKING
 from ..entry.batches import Conflict, add_pair, execute_prepared, prepare
-from ..inflight.callers_streams import new_task, start
+from ..inflight.callers_streams import start
+from ..inflight.detached import new_task
 from ..interop.destinations import describe_pair
 from ..interop.operand import Described, Operand, TensorOperand, byte_pairs
 from ..interop.readers import describe, read_cupy, read_own, reader_for
@@ -146,7 +147,7 @@ class Plan:
             run_plan(self, BLOCKING)
         else:
             task = new_task(b"plan")
-            start("plan", stream, task, False, run_plan(self, task))
+            start(stream, task, False, run_plan(self, task))
 
 
 def run_plan(plan: Plan, policy: ExecutionPolicy) -> tuple[object, ...]:

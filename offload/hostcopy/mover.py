@@ -57,7 +57,7 @@ def _copy_in_tiles(dst: int, src: int, plane: Plane) -> None:
 
 @compiled
 def _move_chunk(chunk: BlockBuilder, streaming: bool) -> None:
-    """Copy on this thread. It reorders the chunk's axes."""
+    """Copy on this thread. It reorders the chunk's axes. If `streaming`, a `fence` must follow."""
     is_tiled, walk, plane = _arrange(chunk), local(Walk), local(Plane)
     start_walk(walk, chunk.block, 3)
     plane.width, plane.streaming = row_bytes(chunk.layout), streaming
@@ -70,8 +70,6 @@ def _move_chunk(chunk: BlockBuilder, streaming: bool) -> None:
             copy_plane(walk.dst, walk.src, plane)
         if not advance(walk, chunk.block):
             break
-    if streaming:
-        fence()
 
 
 @helper
@@ -85,40 +83,54 @@ def _work_of(layout: Layout) -> int:
 
 
 class _Job(Struct):
-    """What the threads share. They number the chunks of all the blocks in one sequence of pieces."""
+    """What the threads share. They number the pieces of all the blocks in one sequence."""
 
     blocks: Pointer[Block]
     count: int
     piece_ends: int  # the address of a running total of pieces, with an entry for each Block
     work_per_piece: int
     streaming: bool
+    strand_bytes: int
+    threads: int
+    share: int  # the pieces that a thread starts with
 
 
 @helper
-def _split_for(split: Split, job: _Job, block: Block) -> None:
+def _split_for(split: Split, job: _Job, block: Block) -> int:
+    """Returns the number of pieces. Of n pieces, each takes every nth chunk; mostly that is just one."""
     pieces = ceil_div(_work_of(block.layout), job.work_per_piece)
-    plan_split(split, block, DST, ceil_div(byte_count(block.layout), pieces) + 63)
+    limit = ceil_div(byte_count(block.layout), pieces) + 63
+    is_woven = 0 < job.strand_bytes < limit
+    plan_split(split, block, DST, job.strand_bytes if is_woven else limit)
+    return min(pieces, split.count) if is_woven else split.count
 
 
 @compiled
-def _move_piece(job: _Job, piece: int) -> None:
+def _move_piece(job: _Job, number: int) -> None:
     ends = words(job.piece_ends)
+    piece = number % job.share * job.threads + number // job.share if job.strand_bytes else number
+    if piece >= ends[job.count - 1]:
+        return
     low, high = 0, job.count - 1
     while low < high:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if ends[middle] <= piece else (low, middle)
     block, split, chunk = job.blocks[low], local(Split), local(BlockBuilder)
-    _split_for(split, job, block)
-    take_chunk(chunk, block, split, piece - (ends[low] - split.count))
-    _move_chunk(chunk, job.streaming)
+    pieces = _split_for(split, job, block)
+    for chunk_number in range(piece - (ends[low] - pieces), split.count, pieces):
+        take_chunk(chunk, block, split, chunk_number)
+        _move_chunk(chunk, job.streaming)
+    if job.streaming:
+        fence()
 
 
 @compiled
-def move(blocks: Block, count: int, streaming: bool, is_cached: bool) -> None:
+def move(blocks: Block, count: int, streaming: bool, is_cached: bool, strand_bytes: int) -> None:
     """Copy `count` normalised Blocks that do not depend on each other.
 
     `streaming` says that the destination is too large to stay in the cache. `is_cached` says that both
-    sides may be in this core's cache, which makes other threads worth less.
+    sides may be in this core's cache, which makes other threads worth less. Unless it is 0,
+    `strand_bytes` has the threads take turns along the destination, each for no more than that.
     """
     work = 0
     for number in range(count):
@@ -131,17 +143,22 @@ def move(blocks: Block, count: int, streaming: bool, is_cached: bool) -> None:
         for number in range(count):
             begin_from(whole, blocks[number])
             _move_chunk(whole, streaming)
+        if streaming:
+            fence()
         return
 
     job, split = local(_Job), local(Split)
     job.blocks, job.count, job.piece_ends, job.streaming = blocks, count, piece_ends, streaming
-    share = ceil_div(work, threads)
+    job.strand_bytes, share = strand_bytes, ceil_div(work, threads)
     wanted = min(HOST_TUNING.pieces_per_thread, share // HOST_TUNING.work_per_thread)
     job.work_per_piece = min(ceil_div(share, wanted), HOST_TUNING.largest_piece)
     pieces = 0
     for number in range(count):
-        _split_for(split, job, blocks[number])
-        pieces += split.count
+        pieces += _split_for(split, job, blocks[number])
         words(piece_ends)[number] = pieces
-    share_out(address_of(_move_piece), address_of(job), pieces, threads)
+    job.threads = threads = min(threads, pieces)
+    job.share = ceil_div(pieces, threads)
+    share_out(
+        address_of(_move_piece), address_of(job), job.share * threads if strand_bytes else pieces, threads
+    )
     libc.free(piece_ends)

@@ -1,24 +1,37 @@
 """`stream=`: starting one operation on a caller's stream, as a Queue there would, but with less to keep."""
 
+import functools
 import os
-from typing import Any
+from typing import Annotated, Any, NoReturn
 
 from ..core.errors import last_exception
 from ..device import registry
 from ..device.contract import DONE, ELSEWHERE, UNANSWERED
 from ..device.device_table import entry_of, require_open
 from ..device.events import has_streams
-from ..device.registry import Target
+from ..device.registry import MAX_DEVICES, Target
 from ..dispatch.tasks import BROKEN
 from ..interop.destinations import temporary_error
-from ..interop.storages import is_pooled_stream, protect, tensors_among, torch_stream
+from ..interop.storages import has_tensors, is_pooled_stream, protect, torch_stream
 from ..interop.streams import stream_handle
-from ..native import Word, builtin, call, local
-from .detached import REFUSED, WATCHER, DetachedTask, failure_of, initialise, submit_detached
+from ..native import Object, Struct, Word, call, compiled, helper, libc, local, size_of, static, with_gil
+from ..native.cpython import (
+    Py_BuildValue,
+    Py_DecRef,
+    PyObject_CallFunction,
+    PyTuple_GetItem,
+    consume_int,
+    tuple_int,
+)
+from .detached import REFUSED, DetachedTask, as_plain_task, failure_of, submit_detached
 from .spare_streams import OwnStream
 
-_shadows: dict[int, OwnStream] = {}  # by device; see `Scheduler.shadow_stream`
-os.register_at_fork(after_in_child=_shadows.clear)
+
+class _Prepared(Struct):
+    by_device: Annotated[list[int], MAX_DEVICES]
+
+
+_PREPARED = static(_Prepared)
 
 
 def place_of_stream(operation: str, stream: Any, device: int | None) -> tuple[Target, int]:
@@ -41,8 +54,51 @@ def place_of_stream(operation: str, stream: Any, device: int | None) -> tuple[Ta
     return registry.target(registry.gpu_number(ordinal)), handle
 
 
-@builtin
-def _find_gpu(task: DetachedTask, stream: int) -> int:
+def _prepare(operation: str, stream: Any, device: int) -> int:
+    """Find the stream's GPU if `device` is negative, and get it ready."""
+    target = registry.target(device) if device >= 0 else place_of_stream(operation, stream, None)[0]
+    assert target.streams
+    require_open(target.number)
+    target.streams.prepare_for_queues(target.ordinal)
+    _PREPARED.by_device[target.number] = True
+    return target.number
+
+
+@functools.cache
+def _shadow_for(device: int) -> tuple[int, Any, OwnStream]:
+    """A `Scheduler.shadow_stream`: its handle, PyTorch's object for it, and what keeps it."""
+    stream = OwnStream(registry.target(device))
+    return stream.handle(), torch_stream(stream.handle(), device), stream
+
+
+def _raise_failure(operation: str, task: DetachedTask, state: int) -> NoReturn:
+    raise last_exception(operation) if state == REFUSED else failure_of(task).tell()
+
+
+class _Functions(Struct):
+    """The addresses of those Python functions. Compiled code calls them so that their exceptions pass on."""
+
+    prepare: int
+    shadow_for: int
+    raise_failure: int
+
+
+_FUNCTIONS = static(_Functions)
+_FUNCTIONS.prepare, _FUNCTIONS.shadow_for, _FUNCTIONS.raise_failure = map(
+    id, (_prepare, _shadow_for, _raise_failure)
+)
+
+
+def _after_fork() -> None:
+    libc.memset(_PREPARED, 0, size_of(_Prepared))
+    _shadow_for.cache_clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+@helper
+def _gpu_by_operands(task: DetachedTask, handle: int) -> int:
     """The quick form of `place_of_stream`, which asks an operand's GPU. It is negative if it cannot tell.
 
     A handle that every GPU has is taken as that GPU's.
@@ -51,49 +107,67 @@ def _find_gpu(task: DetachedTask, stream: int) -> int:
     for number in range(task.batch.region_count):
         device = task.batch.regions[number].device
         if has_streams(device):
-            if call(entry_of(device).operations.streams.find_owner, owner, stream) != DONE:
+            if call(entry_of(device).operations.streams.find_owner, owner, handle) != DONE:
                 return UNANSWERED
             return device if owner.value == ELSEWHERE else owner.value
     return ELSEWHERE
 
 
-def _prepare(device: int) -> OwnStream:
-    target = registry.target(device)
-    assert target.streams
-    require_open(device)
-    target.streams.prepare_for_queues(target.ordinal)
-    return _shadows.setdefault(device, OwnStream(target))
+@helper
+def _place(task: DetachedTask, stream: Object, handle: int) -> bool:
+    """Fill in the Task's scheduler. False means that an exception is set."""
+    device = _gpu_by_operands(task, handle)
+    if device < 0 or not _PREPARED.by_device[device]:
+        device = consume_int(PyObject_CallFunction(_FUNCTIONS.prepare, "sOL", task.operation, stream, device))
+    task.scheduler.device, task.scheduler.stream = device, handle
+    task.scheduler.has_stream = task.scheduler.is_callers_stream = True
+    return device >= 0
 
 
-def new_task(operation: bytes) -> DetachedTask:
-    """The policy for an entry point, which fills it in."""
-    task = DetachedTask()
-    initialise(task, operation)
-    return task
+@helper
+def _protect_tensors(task: DetachedTask, stream: Object, operands: Object) -> Object:
+    """PyTorch may be told of the caller's stream only if that lasts for ever. Otherwise ours follows it."""
+    device = task.scheduler.device
+    if is_pooled_stream(stream, device):
+        return protect(as_plain_task(task), operands, device, stream)
+    shadow = PyObject_CallFunction(_FUNCTIONS.shadow_for, "L", device)
+    if not shadow:
+        return 0
+    task.scheduler.shadow_stream = tuple_int(shadow, 0)
+    storages = protect(as_plain_task(task), operands, device, PyTuple_GetItem(shadow, 1))
+    Py_DecRef(shadow)
+    return storages
 
 
-def start(
-    operation: str, stream: Any, task: DetachedTask, is_lost: bool, operands: tuple[object, ...]
-) -> None:
-    """`is_lost` says that the destination is a temporary."""
+@compiled
+def start_task(task: DetachedTask, stream: Object, handle: int, operands: Object) -> Object:
+    """Submit a Task that has been filled in. `operands` is a tuple. Returns None, or raises."""
+    if not _place(task, stream, handle):
+        return 0
+    if has_tensors(operands):
+        held = Py_BuildValue("OON", operands, stream, _protect_tensors(task, stream, operands))
+    else:
+        held = Py_BuildValue("OO", operands, stream)
+    if not held:
+        return 0
+    state = submit_detached(task, held)
+    if state == REFUSED or state >= BROKEN:
+        result = PyObject_CallFunction(
+            _FUNCTIONS.raise_failure, "sOL", task.operation, task.python_object, state
+        )
+    else:
+        result = Py_BuildValue("")
+    Py_DecRef(held)
+    return result
+
+
+_start_task = with_gil(start_task)
+
+
+def start(stream: Any, task: DetachedTask, is_lost: bool, operands: tuple[object, ...]) -> None:
+    """For a `new_task` that an entry point has filled in. `is_lost` says that dst is a temporary."""
+    operation = task.operation.decode()
     handle = stream_handle(operation, stream)
-    device = _find_gpu(task, handle)
-    if device < 0:
-        device = place_of_stream(operation, stream, None)[0].number
     if is_lost:
         raise temporary_error(operation)
-    shadow, shadow_handle, storages = _shadows.get(device) or _prepare(device), 0, None
-    if tensors := tensors_among(operands):
-        shadow_handle = 0 if is_pooled_stream(stream, device) else shadow.handle()
-        storages = protect(
-            task, tensors, device, torch_stream(shadow_handle, device) if shadow_handle else stream
-        )
-    try:
-        state = submit_detached(task, device, handle, shadow_handle, (task, operands, storages, stream))
-    finally:
-        if not WATCHER.is_watched:
-            WATCHER.watch()
-    if state == REFUSED:
-        raise last_exception(operation)
-    if state >= BROKEN:
-        raise failure_of(task).tell()
+    _start_task(task, stream, handle, operands)

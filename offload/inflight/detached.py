@@ -1,6 +1,12 @@
-"""Tasks that nobody has an Event for. Compiled lists keep them and their operands until they end."""
+"""Tasks that nobody has an Event for. Compiled lists keep them and their operands until they end.
+
+A thread that keeps submitting also retires the ended ones, while they are still in its cache, and reuses
+them. The reaper gets the last few.
+"""
 
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from ..core.lists import Link, LinkedList, append, first_owner, unlink
 from ..dispatch.pending import release_task, retire_task
@@ -13,58 +19,74 @@ from ..native import (
     address_of,
     as_method,
     at,
-    builtin,
+    callback,
     compiled,
     helper,
     libc,
     size_of,
     static,
     with_gil,
-    without_gil,
 )
-from ..native.cpython import Py_BuildValue, Py_DecRef, Py_IncRef, release_gil, restore_gil
+from ..native.cpython import (
+    CDataObject,
+    Py_DecRef,
+    Py_IncRef,
+    PyObject_CallFunctionObjArgs,
+    release_gil,
+    restore_gil,
+)
 from . import reaper
 from .failures import FailureGroup
 
+Adapter = TypeVar("Adapter", bound=Callable[..., Any])
+
 REFUSED = -1  # in place of a state
+_MOST_SPARES = 64
+_RETIRING_EVERY = 8  # submissions
 
 _release_task = with_gil(release_task)
 
 
 class DetachedTask(Task):
-    """A queue of one Task, on a caller's stream. Call `initialise` before it serves as a policy."""
+    """A queue of one Task, on a caller's stream."""
 
     scheduler: Scheduler
     failure: FailureRecord
-    held: int  # a tuple, which starts with the Task's own Python object
+    python_object: int  # which owns this memory
+    held: int  # a Python object that keeps the operands alive
 
     __del__ = as_method(_release_task)
 
 
 class _Lists(Struct):
-    """Of DetachedTasks. These are in no Backlog, so their `link` is free for this."""
+    """Each holds a reference to its DetachedTasks. Those are in no Backlog, so their `link` is free."""
 
-    mutex: libc.Mutex  # for `submitted` and `over`; it is never held for long
+    mutex: libc.Mutex  # for `submitted`, `over` and `spares`; it is never held for long
     submitted: LinkedList
     over: LinkedList
+    spares: LinkedList
     collecting: libc.Mutex  # for `running`
     running: LinkedList
+    is_watched: bool  # by the reaper
 
 
-_LISTS = static(_Lists)
+class _TaskClass(Struct):
+    address: int
+
+
+_LISTS, _TASK_CLASS = static(_Lists), static(_TaskClass)
+_TASK_CLASS.address = id(DetachedTask)
+os.register_at_fork(after_in_child=lambda: libc.memset(_LISTS, 0, size_of(_Lists)))
+
+
+def adapter_with_tasks(function: Adapter) -> Adapter:
+    """`builtin`, for a function that calls `take_task`."""
+    return with_gil(compiled(function), undone_by=_release_task)
 
 
 @helper
 def as_plain_task(task: DetachedTask) -> Task:
     return at(Task, address_of(task))
-
-
-@compiled
-def _initialise(task: DetachedTask, operation: Text) -> None:
-    initialise_task(as_plain_task(task), operation, task.failure)
-
-
-initialise = with_gil(_initialise, undone_by=_release_task)
 
 
 @helper
@@ -76,32 +98,63 @@ def _move(task: DetachedTask, to: LinkedList) -> None:
     libc.pthread_mutex_unlock(_LISTS.mutex)
 
 
-@builtin
-def submit_detached(task: DetachedTask, device: int, stream: int, shadow_stream: int, held: Object) -> int:
-    """Returns the Task's state, or REFUSED. If it is ON_STREAM, call `watch`."""
-    scheduler = task.scheduler
-    scheduler.device, scheduler.stream, scheduler.shadow_stream = device, stream, shadow_stream
-    scheduler.has_stream = scheduler.is_callers_stream = True
-    thread = release_gil(True)  # even a launch waits, if the driver's own queue is full
-    state = task.state[0] if submit(scheduler, as_plain_task(task)) else REFUSED
-    if state != ON_STREAM:
-        retire_task(as_plain_task(task))
-    restore_gil(thread)
-    if state == ON_STREAM:
-        Py_IncRef(held)
-        task.held = held
-        _move(task, _LISTS.submitted)
-    return state
+@helper
+def _pop(tasks: LinkedList) -> int:
+    libc.pthread_mutex_lock(_LISTS.mutex)
+    first = first_owner(tasks) if tasks.length else 0
+    if first:
+        unlink(at(Task, first).link)
+    libc.pthread_mutex_unlock(_LISTS.mutex)
+    return first
 
 
 @compiled
-def _find_ended(may_wait: bool) -> None:
-    """Move the Tasks that have ended to `over`."""
-    libc.pthread_mutex_lock(_LISTS.collecting)
+def take_task(operation: Text) -> int:
+    """The address of a new Task, whose `python_object` is a new reference; or 0, with an exception set."""
+    spare = _pop(_LISTS.spares)
+    owner = (
+        at(DetachedTask, spare).python_object
+        if spare
+        else PyObject_CallFunctionObjArgs(_TASK_CLASS.address, 0)
+    )
+    if not owner:
+        return 0
+    task = at(DetachedTask, at(CDataObject, owner).buffer)
+    task.python_object = owner
+    initialise_task(as_plain_task(task), operation, task.failure)
+    return address_of(task)
+
+
+@adapter_with_tasks
+def _new_task(operation: Text) -> Object:
+    task = take_task(operation)
+    return task and at(DetachedTask, task).python_object
+
+
+# An entry point fills in the Task when it is given it as its policy.
+new_task = cast(Callable[[bytes], DetachedTask], _new_task)
+
+
+@compiled
+def give_task_back(task: DetachedTask) -> None:
+    """It takes over one reference to a Task that is over, or was never submitted."""
+    owner = task.python_object
+    if _LISTS.spares.length >= _MOST_SPARES:
+        Py_DecRef(owner)
+        return
+    release_task(as_plain_task(task))
+    libc.memset(task, 0, size_of(DetachedTask))
+    task.python_object = owner
+    _move(task, _LISTS.spares)
+
+
+@compiled
+def _find_ended(may_wait: bool, is_thorough: bool) -> None:
+    """Move Tasks that have ended to `over`: all of them, or those before the first that has not."""
     for _ in range(_LISTS.submitted.length):
         _move(at(DetachedTask, first_owner(_LISTS.submitted)), _LISTS.running)
     link, busy_stream = _LISTS.running.first, -1
-    while link:
+    while link and (is_thorough or busy_stream < 0):
         task, link = at(DetachedTask, at(Link, link).owner), at(Link, link).next
         if task.end.stream == busy_stream:  # it is behind one that has not ended, so spare the question
             continue
@@ -110,66 +163,93 @@ def _find_ended(may_wait: bool) -> None:
         else:
             retire_task(as_plain_task(task))
             _move(task, _LISTS.over)
-    libc.pthread_mutex_unlock(_LISTS.collecting)
-
-
-_collect = without_gil(_find_ended)
-
-
-@builtin
-def _let_go() -> Object:
-    """Drop what the Tasks in `over` hold. Returns None, or stops at one that failed and returns its tuple."""
-    while True:
-        libc.pthread_mutex_lock(_LISTS.mutex)
-        task = at(DetachedTask, first_owner(_LISTS.over) if _LISTS.over.length else 0)
-        if address_of(task):
-            unlink(task.link)
-        libc.pthread_mutex_unlock(_LISTS.mutex)
-        if not address_of(task):
-            return Py_BuildValue("")
-        if task.state[0] >= BROKEN:
-            return task.held
-        Py_DecRef(task.held)
 
 
 def failure_of(task: DetachedTask) -> FailureGroup:
     return FailureGroup.from_buffer_copy(task.failure)
 
 
+@callback
+def _warn_of_failure(task: DetachedTask) -> None:
+    failure_of(task).warn_when_dropped()
+
+
+@compiled
+def _let_go() -> None:
+    """Drop what the Tasks in `over` hold. The caller holds the GIL."""
+    while _LISTS.over.length:
+        task = at(DetachedTask, _pop(_LISTS.over))
+        if address_of(task):
+            if task.state[0] >= BROKEN:
+                _warn_of_failure(task)
+            Py_DecRef(task.held)
+            give_task_back(task)
+
+
+@compiled
+def _retire_all(may_wait: bool) -> None:
+    thread = release_gil(True)
+    libc.pthread_mutex_lock(_LISTS.collecting)
+    _find_ended(may_wait, True)
+    libc.pthread_mutex_unlock(_LISTS.collecting)
+    restore_gil(thread)
+    _let_go()
+
+
+_retire = with_gil(_retire_all)
+
+
 class _Watcher:
     """The reaper's view of the lists."""
 
-    is_watched = False
-
-    def _retire(self, may_wait: bool) -> None:
-        _collect(may_wait)
-        while failed := _let_go():
-            failure_of(failed[0]).warn_when_dropped()
-
     def retire_finished(self) -> None:
-        self._retire(False)
+        _retire(False)
 
     def finish(self) -> None:
-        self._retire(True)
+        _retire(True)
 
     def watch(self) -> None:
         reaper.watch(self)
-        self.is_watched = True
+        _LISTS.is_watched = True
 
     def rest(self) -> None:
         """It looks after leaving, since a submission that still saw `is_watched` relies on that."""
-        self.is_watched = False
+        _LISTS.is_watched = False
         reaper.forget(self)
-        if _LISTS.submitted.length or _LISTS.running.length:
+        if _LISTS.submitted.length or _LISTS.running.length or _LISTS.over.length:
             self.watch()
 
 
-WATCHER = _Watcher()
+_WATCHER = _Watcher()
 
 
-def _after_fork() -> None:
-    libc.memset(_LISTS, 0, size_of(_Lists))
-    WATCHER.is_watched = False
+@callback
+def _wake_reaper(unused: int) -> None:
+    _WATCHER.watch()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+@compiled
+def submit_detached(task: DetachedTask, held: Object) -> int:
+    """Returns the Task's state, or REFUSED. The caller holds the GIL, and has filled in the scheduler.
+
+    If the state is ON_STREAM, the lists have taken references to the Task and to `held`.
+    """
+    thread = release_gil(True)  # even a launch waits, if the driver's own queue is full
+    state = task.state[0] if submit(task.scheduler, as_plain_task(task)) else REFUSED
+    task.scheduler.has_stream = False  # from here on, its owner may destroy it
+    if state != ON_STREAM:
+        retire_task(as_plain_task(task))
+    if _LISTS.submitted.length >= _RETIRING_EVERY and libc.pthread_mutex_trylock(_LISTS.collecting) == 0:
+        _find_ended(False, False)
+        libc.pthread_mutex_unlock(_LISTS.collecting)
+    restore_gil(thread)
+    if state == ON_STREAM:
+        Py_IncRef(task.python_object)
+        Py_IncRef(held)
+        task.held = held
+        _move(task, _LISTS.submitted)
+    if _LISTS.submitted.length and not _LISTS.is_watched:
+        _wake_reaper(0)
+    if state != REFUSED:  # a finaliser might replace the recorded failure
+        _let_go()
+    return state

@@ -13,6 +13,7 @@ from ..device import registry
 from ..transfer.blocks import HOST
 from ..transfer.layouts import MAX_RANK
 from . import dlpack, tensors
+from .cupy_arrays import CUPY
 from .dtypes import ItemType, named_type, refuse_objects
 from .operand import Described, Operand, OwnArray, TensorOperand, checked_geometry, operand_of
 from .views import addresses_of
@@ -86,6 +87,7 @@ def reader_for(kind: type) -> Callable[[Any], Described]:
         tensors.learn(sys.modules["torch"])
         return read_tensor
     if _is_a(kind, "cupy", "ndarray"):
+        CUPY.array_class = id(sys.modules["cupy"].ndarray)
         return read_cupy
     if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
         return _read_jax

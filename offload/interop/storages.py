@@ -7,17 +7,49 @@ defences: the caching allocator is told of our stream, and Guards let a Task see
 
 import functools
 import sys
-from collections.abc import Iterable
 from typing import Any
 
-from ..core.errors import last_exception
 from ..dispatch.tasks import Task, add_guard
-from ..native import builtin
+from ..native import Object, Struct, at, compiled, helper, static
+from ..native.cpython import (
+    Py_DecRef,
+    PyErr_NoMemory,
+    PyErr_Occurred,
+    PyList_Append,
+    PyList_New,
+    PyObject,
+    PyObject_CallMethodObjArgs,
+    PyTuple_GetItem,
+    PyTuple_Size,
+    consume_int,
+    int_attribute,
+)
 from .operand import TensorOperand
-from .tensors import TORCH, StorageImpl, plain_classes
+from .tensors import TORCH, StorageImpl, is_plain_tensor, storage_of
 
 _DATA, _NBYTES = StorageImpl.data.offset, StorageImpl.nbytes.offset  # type: ignore[attr-defined]
+_OWNER = TensorOperand._fields.index("owner")
 _LOWEST_HANDLE = 1 << 16
+_NAMES = tuple(
+    map(sys.intern, ("untyped_storage", "get_device", "record_stream", "device_index", "stream_id"))
+)
+
+
+class _Objects(Struct):
+    """The addresses of a class, and of the names of attributes."""
+
+    tensor_operand: int
+    untyped_storage: int
+    get_device: int
+    record_stream: int
+    device_index: int
+    stream_id: int
+
+
+_OBJECTS = static(_Objects)
+_OBJECTS.tensor_operand = id(TensorOperand)
+for _name in _NAMES:
+    setattr(_OBJECTS, _name, id(_name))
 
 
 class HeldStorage:
@@ -35,53 +67,72 @@ def hold(described: object) -> HeldStorage | None:
     return HeldStorage(described.owner) if type(described) is TensorOperand else None
 
 
-@builtin
-def _guard(task: Task, storage: int, is_kept_for_stream: bool) -> bool:
-    return add_guard(task, storage + _DATA, is_kept_for_stream) and add_guard(
-        task, storage + _NBYTES, is_kept_for_stream
-    )
-
-
 @functools.cache
 def torch_stream(handle: int, ordinal: int) -> Any:
     return sys.modules["torch"].cuda.ExternalStream(handle, ordinal)
 
 
-def is_pooled_stream(stream: Any, ordinal: int) -> bool:
+@helper
+def is_pooled_stream(stream: Object, ordinal: int) -> bool:
     """Whether it is one of PyTorch's own streams on that GPU, which are never destroyed.
 
     PyTorch numbers those, whereas the number of anybody else's stream is its handle.
     """
-    return bool(
-        type(stream) is sys.modules["torch"].cuda.Stream
-        and stream.device_index == ordinal
-        and stream.stream_id < _LOWEST_HANDLE
+    return (
+        at(PyObject, stream).type == TORCH.stream_class
+        and int_attribute(stream, _OBJECTS.device_index) == ordinal
+        and int_attribute(stream, _OBJECTS.stream_id) < _LOWEST_HANDLE
     )
 
 
-def tensors_among(operands: Iterable[Any]) -> list[Any]:
-    """An operand may be described or not."""
-    tensors = []
-    for each in operands:
-        if type(each) in plain_classes:
-            tensors.append(each)
-        elif type(each) is TensorOperand:
-            tensors.append(each.owner)
-    return tensors
+@helper
+def _tensor_in(operands: Object, number: int) -> Object:
+    """An operand may be described or not. It gives 0 for one that is no tensor."""
+    operand = PyTuple_GetItem(operands, number)
+    if at(PyObject, operand).type == _OBJECTS.tensor_operand:
+        return PyTuple_GetItem(operand, _OWNER)
+    return operand if is_plain_tensor(operand) else 0
 
 
-def protect(task: Task, tensors: list[Any], device: int, stream: Any) -> list[Any]:
-    """Returns the storages, which the caller must hold until the Task has been concluded.
+@compiled
+def has_tensors(operands: Object) -> bool:
+    """For a tuple."""
+    for number in range(PyTuple_Size(operands)):
+        if _tensor_in(operands, number):
+            return True
+    return False
 
-    `stream` is PyTorch's object for one on `device` that follows the Task's work there, or None. The
-    allocator uses its handle when the memory is freed, so the stream must never be destroyed.
+
+@helper
+def _protect_tensor(task: Task, tensor: Object, device: int, stream: Object) -> bool:
+    is_recorded = (
+        stream != 0 and consume_int(PyObject_CallMethodObjArgs(tensor, _OBJECTS.get_device, 0)) == device
+    )
+    if is_recorded:  # a GPU's ordinal is its number
+        Py_DecRef(PyObject_CallMethodObjArgs(tensor, _OBJECTS.record_stream, stream, 0))
+    if TORCH.impl_word and not (
+        add_guard(task, storage_of(tensor) + _DATA, is_recorded)
+        and add_guard(task, storage_of(tensor) + _NBYTES, is_recorded)
+    ):
+        PyErr_NoMemory()
+    return PyErr_Occurred() == 0
+
+
+@compiled
+def protect(task: Task, operands: Object, device: int, stream: Object = 0) -> Object:
+    """Returns the storages of the tensors in a tuple. The caller must hold them until the Task is concluded.
+
+    `stream` is PyTorch's object for one on `device` that follows the Task's work there. The allocator uses
+    its handle when the memory is freed, so the stream must never be destroyed.
     """
-    storages = []
-    for tensor in tensors:
-        storages.append(storage := tensor.untyped_storage())
-        is_recorded = stream is not None and tensor.get_device() == device  # a GPU's ordinal is its number
-        if is_recorded:
-            tensor.record_stream(stream)
-        if TORCH.impl_word and not _guard(task, storage._cdata, is_recorded):
-            raise last_exception("queueing a tensor")
+    storages = PyList_New(0)
+    for number in range(PyTuple_Size(operands) if storages else 0):
+        tensor = _tensor_in(operands, number)
+        if tensor:
+            storage = PyObject_CallMethodObjArgs(tensor, _OBJECTS.untyped_storage, 0)
+            is_held = storage != 0 and PyList_Append(storages, storage) == 0
+            Py_DecRef(storage)
+            if not (is_held and _protect_tensor(task, tensor, device, stream)):
+                Py_DecRef(storages)
+                return 0
     return storages

@@ -71,6 +71,7 @@ class _Torch(Struct):
 
     tensor_class: int  # 0 unless all the rest is known
     parameter_class: int
+    stream_class: int
     api: int
     impl_word: int  # which word of a tensor object holds the address of its TensorImpl; 0 if that is unknown
     false: int
@@ -84,7 +85,6 @@ class _Torch(Struct):
 
 
 TORCH = static(_Torch)
-plain_classes: set[type] = set()  # those that `read_tensor_quickly` reads
 _incrementers: list[Callable[[tuple[Any, ...]], None]] = []
 
 
@@ -128,6 +128,7 @@ def learn(torch: Any) -> None:
     _incrementers.append(_version_incrementer(torch, sample))
     if type(sample) is not torch.Tensor:  # one of PyTorch's modes is faking tensors at the moment
         return
+    TORCH.stream_class = id(torch.cuda.Stream)
     TORCH.impl_word, TORCH.api = _find_impl_word(sample), _exchange_api(torch)
     if TORCH.impl_word and TORCH.api:
         TORCH.requires_grad, TORCH.is_conj, TORCH.is_neg, TORCH.dtype = map(id, _NAMES)
@@ -135,7 +136,6 @@ def learn(torch: Any) -> None:
             known.theirs, known.ours, known.itemsize = id(getattr(torch, name, None)), id(ours), ours.itemsize
         TORCH.false, TORCH.is_grad_enabled = id(False), id(torch.is_grad_enabled)
         TORCH.increment_versions = id(_incrementers[-1])
-        plain_classes.update((torch.nn.Parameter, torch.Tensor))
         TORCH.parameter_class, TORCH.tensor_class = id(torch.nn.Parameter), id(torch.Tensor)
 
 
@@ -155,14 +155,14 @@ def increment_version(tensor: Object) -> None:
 
 
 @helper
-def _storage_of(tensor: Object) -> int:
+def storage_of(tensor: Object) -> int:
     return at(TensorImpl, words(tensor)[TORCH.impl_word]).storage
 
 
 @helper
 def shares_storage(tensor: Object) -> bool:
     """For a tensor that has been read: whether another tensor has the same storage, as a view's base does."""
-    storage = at(StorageImpl, _storage_of(tensor))
+    storage = at(StorageImpl, storage_of(tensor))
     return storage.references - (storage.weak_references < 0) > 1
 
 
@@ -177,7 +177,7 @@ def _is_false(answer: int) -> bool:
 def _export(exported: dlpack.DLTensor, tensor: Object) -> bool:
     """The API returns C's `int`, so the high half of the word is undefined."""
     export = at(_ExchangeApi, TORCH.api).dltensor_from_py_object_no_sync
-    return _storage_of(tensor) != 0 and call(export, tensor, exported) & 0xFFFFFFFF == 0
+    return storage_of(tensor) != 0 and call(export, tensor, exported) & 0xFFFFFFFF == 0
 
 
 @helper
@@ -216,7 +216,7 @@ def _read(view: View, tensor: Object, itemsize: int, is_written: bool) -> bool:
     for axis in range(view.rank):
         view.shape[axis] = words(exported.shape)[axis]
         view.strides[axis] = words(exported.strides)[axis] * itemsize
-    return _lies_in_storage(view, at(StorageImpl, _storage_of(tensor)))
+    return _lies_in_storage(view, at(StorageImpl, storage_of(tensor)))
 
 
 @compiled
@@ -250,7 +250,7 @@ def _digest(tensors: Object) -> int:
         if not _export(exported, tensor):
             PyErr_Clear()
             return 0
-        storage, form = _storage_of(tensor), exported.ndim << 16 | exported.code << 8 | exported.bits
+        storage, form = storage_of(tensor), exported.ndim << 16 | exported.code << 8 | exported.bits
         for word in (exported.data + exported.byte_offset, form, storage, at(StorageImpl, storage).nbytes):
             digest = _mix(digest, word)
         for axis in range(exported.ndim):

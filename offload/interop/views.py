@@ -29,6 +29,7 @@ from ..native.cpython import (
 )
 from ..transfer.blocks import HOST, Span
 from ..transfer.views import View, find_view_span
+from .cupy_arrays import is_cupy_array, is_cupy_view, read_cupy_quickly
 from .operand import Operand, OwnArray
 from .tensors import is_plain_tensor, read_tensor_quickly, shares_storage
 
@@ -68,13 +69,19 @@ def _described_already(array: int) -> int:
 
 
 @helper
-def plain_dtype(described: Object) -> int:
+def _if_plain(dtype: int) -> int:
     """The dtype object, unless its items may hold references or gaps; then 0."""
-    dtype = PyTuple_GetItem(described, _DTYPE) if is_tuple(described) else at(PyArrayObject, described).descr
     if not is_instance(dtype, _OBJECTS.dtype):
         return 0
     number = at(PyArrayDescr, dtype).type_num
     return dtype if 0 <= number < NPY_NTYPES_LEGACY and number not in (NPY_OBJECT, NPY_VOID) else 0
+
+
+@helper
+def plain_dtype(described: Object) -> int:
+    return _if_plain(
+        PyTuple_GetItem(described, _DTYPE) if is_tuple(described) else at(PyArrayObject, described).descr
+    )
 
 
 @compiled
@@ -115,6 +122,11 @@ def read_plain_array(view: View, array: Object, is_written: bool) -> int:
 
     Returns the address of the dtype object, or 0 to decline.
     """
+    if is_cupy_array(array):
+        dtype = read_cupy_quickly(view, array)
+        dtype = dtype and _if_plain(dtype)
+        view.itemsize = at(PyArrayDescr, dtype).elsize if dtype else 0
+        return dtype
     described = _described_already(array)
     if not described:
         return read_tensor_quickly(view, array, is_written)
@@ -135,6 +147,8 @@ def may_be_temporary(array: Object) -> bool:
         return False
     if is_plain_tensor(array):
         return not shares_storage(array)
+    if is_cupy_array(array):
+        return not is_cupy_view(array)
     while at(PyObject, array).type == _OBJECTS.ndarray:
         fields = at(PyArrayObject, array)
         if not fields.base or reference_count(fields.base) > 1:

@@ -20,6 +20,7 @@ PyErr_BadArgument = external("PyErr_BadArgument")
 PyErr_Clear = external("PyErr_Clear")
 PyErr_ExceptionMatches = external("PyErr_ExceptionMatches", returns_int=True)
 PyErr_Fetch = external("PyErr_Fetch")
+PyErr_NoMemory = external("PyErr_NoMemory")
 PyErr_Occurred = external("PyErr_Occurred")
 PyErr_Restore = external("PyErr_Restore")
 PyErr_SetInterrupt = external("PyErr_SetInterrupt")
@@ -29,6 +30,8 @@ PyEval_SaveThread = external("PyEval_SaveThread")
 PyGILState_Ensure = external("PyGILState_Ensure", returns_int=True)
 PyGILState_GetThisThreadState = external("PyGILState_GetThisThreadState")
 PyGILState_Release = external("PyGILState_Release")
+PyList_Append = external("PyList_Append", returns_int=True)
+PyList_New = external("PyList_New")
 PyLong_AsLongLong = external("PyLong_AsLongLong")
 PyLong_FromLongLong = external("PyLong_FromLongLong")
 PyNumber_AsSsize_t = external("PyNumber_AsSsize_t")
@@ -149,6 +152,19 @@ def is_tuple(instance: Object) -> bool:
 def tuple_int(items: Object, index: int) -> int:
     """An item of a tuple, which must be an integer that fits in a word."""
     return PyLong_AsLongLong(PyTuple_GetItem(items, index))
+
+
+@helper
+def consume_int(integer: Object) -> int:
+    """The value of a call's result, whose reference it drops; -1 if the call raised."""
+    value = PyLong_AsLongLong(integer) if integer else -1
+    Py_DecRef(integer)
+    return value
+
+
+@helper
+def int_attribute(instance: Object, name: Object) -> int:
+    return consume_int(PyObject_GetAttr(instance, name))
 
 
 @helper

@@ -33,11 +33,12 @@ from ..dispatch.workers import Backlog
 from ..inflight import reaper
 from ..inflight.failures import FailureGroup
 from ..inflight.spare_streams import OwnStream, is_in_capture
-from ..interop.storages import protect, tensors_among, torch_stream
+from ..interop.storages import has_tensors, protect, torch_stream
 from ..interop.streams import event_handle
 from ..native import as_method, with_gil, without_gil
 
 _add_dependency = with_gil(add_dependency)
+_has_tensors, _protect = with_gil(has_tensors), with_gil(protect)
 _retire_task = with_gil(retire_task)
 _release_task = with_gil(release_task)
 _initialise_task = with_gil(initialise_task, undone_by=_release_task)
@@ -152,11 +153,15 @@ class TaskQueue:
         )
         _queues.add(weakref.ref(self, _queues.discard))
 
-    def _protect(self, task: Task, tensors: list[Any]) -> object:
+    def _protect(self, task: Task, operands: tuple[object, ...]) -> object:
         device, stream = self._target.number, self._own_stream.handle() if self._target.streams else 0
         if self._is_on_callers_stream:  # its owner may destroy it, so PyTorch is told of ours instead
             self.scheduler.shadow_stream = stream
-        return protect(task, tensors, device, torch_stream(stream, device) if stream else None)
+        return (
+            _protect(task, operands, device, torch_stream(stream, device))
+            if stream
+            else _protect(task, operands, device)
+        )
 
     def _follow_other_thread(self, event: Event) -> object:
         """The handle of the per-thread default stream means another stream on each thread."""
@@ -197,11 +202,10 @@ class TaskQueue:
     def submit(self, event: Event, operands: tuple[object, ...], depends_on: Dependencies) -> Event:
         """Start an Event whose Task has been filled in."""
         earlier: object = None if depends_on is None else self._add_dependencies(event, depends_on)
-        tensors = tensors_among(operands)
         with self._lock:
             if self.is_closed:
                 raise ValueError(f"{event._operation.decode()}: the queue is closed")
-            storages = self._protect(event._task, tensors) if tensors else None
+            storages = self._protect(event._task, operands) if _has_tensors(operands) else None
             thread = self._is_on_callers_stream and threading.get_ident()
             if thread != self._last_thread:
                 earlier = earlier, self._follow_other_thread(event)

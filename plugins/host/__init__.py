@@ -22,7 +22,7 @@ def _copy(blocks: Block, count: int, policy: ExecutionPolicy) -> int:
     nbytes = 0
     for number in range(count):
         nbytes += byte_count(blocks[number].layout)
-    move(blocks, count, nbytes >= HOST_TUNING.streaming_bytes, True)
+    move(blocks, count, nbytes >= HOST_TUNING.streaming_bytes, True, 0)
     return DONE
 
 

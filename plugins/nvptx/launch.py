@@ -25,7 +25,7 @@ from .kernels.rows import (
     RowTable,
     SingleBlock,
 )
-from .kernels.tiles import TileShape
+from .kernels.tiles import TILE_FORMS, TileShape
 from .kinds import DEVICE, DEVICE_UNMAPPED, PINNED_IN_PIECES, farther_kind
 from .modules import load_optional_kernels
 from .page_lists import PAGE_LIST_BYTES, PageList, give_page_list_back, take_page_list
@@ -76,10 +76,11 @@ def _launch(kernel: int, grid_x: int, grid_y: int, parameter: int, stream: int) 
 @helper
 def _launch_tiles(gpu: Gpu, chunk: BlockBuilder, first_kernel: int, stream: int) -> bool:
     shape = local(TileShape)
-    form, tiles = shape_tiles(shape, chunk), 1
+    form, places = shape_tiles(shape, chunk), 1
     for number in range(shape.rank):
-        tiles *= shape.axes[number].extent
-    return _launch(gpu.optional_kernels[first_kernel + form], tiles, 1, address_of(shape), stream)
+        places *= shape.axes[number].extent
+    thread_blocks = places if form < TILE_FORMS else ceil_div(places, THREADS)
+    return _launch(gpu.optional_kernels[first_kernel + form], thread_blocks, 1, address_of(shape), stream)
 
 
 @helper
@@ -146,6 +147,8 @@ def flush_launch(gpu: Gpu, launch: NextLaunch) -> bool:
         single.dst, single.src = first.dst, first.src
         move_bytes(single.shape, shape, _stored_size(shape))
         kernel, parameter = gpu.single_block_kernels[shape.unit], address_of(single)
+        if TUNING.xx:
+            single.turns, kernel = 1, gpu.trickle_kernels[shape.unit]
     else:
         move_bytes(table + launch.table.blocks_at, launch.blocks, launch.count * size_of(RowBlock))
         kernel, parameter = gpu.rows_kernel, table

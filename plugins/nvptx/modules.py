@@ -9,9 +9,15 @@ from offload.native import callback
 from . import driver
 from .contexts import make_in
 from .gpus import Gpu
-from .kernels import FILL_KERNEL, OPTIONAL_KERNELS, ROWS_KERNEL, SINGLE_BLOCK_KERNELS, TRICKLE_KERNELS
+from .kernels import (
+    FILL_KERNEL,
+    OPTIONAL_KERNELS,
+    ROWS_KERNEL,
+    SINGLE_BLOCK_KERNELS,
+    TRANSPOSING_FORMS,
+    TRICKLE_KERNELS,
+)
 from .kernels.emitter import Kernel, to_ptx
-from .kernels.tiles import TILE_FORMS
 
 UNLOADABLE = -1
 
@@ -50,7 +56,7 @@ def load_trickle_kernels(gpu: Gpu) -> None:
 
 @callback
 def load_optional_kernels(gpu: Gpu, first: int) -> None:
-    """Load the one at `first`, along with the other forms of the same tile."""
-    wanted = slice(first, first + TILE_FORMS)
+    """Load the one at `first`, along with the others that transpose items of that size."""
+    wanted = slice(first, first + TRANSPOSING_FORMS)
     kernels = OPTIONAL_KERNELS[wanted]
     gpu.optional_kernels[wanted] = _load(gpu, kernels) or [UNLOADABLE] * len(kernels)

@@ -118,7 +118,6 @@ class NvptxPlugin(Plugin, MemoryManager, StreamManager):
             gpu.side_stream = gpu.side_stream or _new_stream(gpu.context)
             for ring in gpu.rings:
                 ring.stream = ring.stream or _new_stream(gpu.context)
-                ring.second_stream = ring.second_stream or _new_stream(gpu.context)
         if not gpu.scratch_pool:
             create_pool(gpu, ordinal)
         GPUS.last_opened = ordinal

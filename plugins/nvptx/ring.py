@@ -40,7 +40,6 @@ class Ring(Struct):
     waiting: Atomic
     slot_bytes: int
     stream: int  # for a copy that has none of its own
-    second_stream: int  # every other slot goes on this one, which fills the gaps between transfers
     next_slot: int
     slots: Annotated[list[Slot], RING_SLOTS]
 

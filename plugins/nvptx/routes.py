@@ -83,7 +83,7 @@ def _wasteful_bytes(block: Block) -> int:
 
 @compiled
 def is_staged_via_scratch(blocks: Block, count: int, policy: ExecutionPolicy) -> bool:
-    """Whether the engine would be slow between the slots and the device arrays, and a kernel there long."""
+    """Whether the engine would be slow between the slots and the device, and kernels many or slow."""
     pack, unpack, awkward, wasteful = local(BlockBuilder), local(BlockBuilder), 0, 0
     for number in range(count):
         legs_of(pack, unpack, blocks[number], OWN_MEMORY.slot)
@@ -91,7 +91,7 @@ def is_staged_via_scratch(blocks: Block, count: int, policy: ExecutionPolicy) ->
         if not is_easy_for_engine(gpu_leg, count == 1, policy):
             awkward += byte_count(gpu_leg.layout)
             wasteful += _wasteful_bytes(gpu_leg)
-    return awkward > TUNING.least_for_scratch or wasteful >= TUNING.wasteful_bytes
+    return awkward > TUNING.smallest_chunk or wasteful >= TUNING.wasteful_bytes
 
 
 @helper

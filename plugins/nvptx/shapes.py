@@ -3,9 +3,11 @@
 from offload.native import address_of, compiled, helper, move_bytes
 from offload.transfer.blocks import Block, cross_axis, is_paged, regular_rank, repeats_pattern
 from offload.transfer.builder import BlockBuilder, normalise, swap_axes
-from offload.transfer.layouts import DST, SRC, Axis, byte_count, ceil_div, row_bytes
+from offload.transfer.layouts import DST, SRC, Axis, byte_count, ceil_div, row_bytes, stride
 
+from .kernels import TRANSPOSING_FORMS
 from .kernels.axes import THREADS, UNITS, GridAxis
+from .kernels.channels import CHANNEL_WORD, FEWEST_CHANNELS, MOST_CHANNELS, channel_form
 from .kernels.rows import (
     FILL_WORD,
     SKEWED,
@@ -16,6 +18,7 @@ from .kernels.rows import (
     most_repeats,
 )
 from .kernels.tiles import TILE_FORMS, TileShape, tile_along, tile_items
+from .kinds import DEVICE, farther_kind
 from .tuning import TUNING
 
 
@@ -139,6 +142,32 @@ def _best_form(unit: int, along: int, across: int) -> int:
     return best
 
 
+@helper
+def _are_channels(channels: Axis, pixels: Axis, interleaved: int, unit: int) -> bool:
+    """Whether one side has these axes as an image's interleaved channels, and the other as its planes."""
+    planar = SRC if interleaved == DST else DST
+    return (
+        FEWEST_CHANNELS <= channels.extent <= MOST_CHANNELS
+        and stride(channels, interleaved) == stride(pixels, planar) == unit
+        and stride(pixels, interleaved) == channels.extent * unit
+        and (pixels.extent * unit | stride(channels, planar)) % CHANNEL_WORD == 0
+    )
+
+
+@helper
+def _interleaved_side(block: Block, cross: int) -> int:
+    """For a transposing copy that suits the channel kernels; else -1."""
+    axes, unit, bits = block.layout.axes, row_bytes(block.layout), block.dst.address | block.src.address
+    for number in range(2, block.layout.rank):
+        bits |= 0 if number == cross else axes[number].dst_stride | axes[number].src_stride
+    # Neighbouring threads' words are not adjacent, which only the GPU's own memory takes well.
+    if bits % CHANNEL_WORD or farther_kind(block) < DEVICE:
+        return -1
+    if _are_channels(axes[cross], axes[1], SRC, unit):
+        return SRC
+    return DST if _are_channels(axes[1], axes[cross], DST, unit) else -1
+
+
 @compiled
 def first_tile_kernel(block: Block) -> int:
     """Where the kernels for a transposing copy's items start in OPTIONAL_KERNELS; -1 if none suit it."""
@@ -147,20 +176,35 @@ def first_tile_kernel(block: Block) -> int:
         return -1
     along, across = layout.axes[1].extent, layout.axes[cross].extent
     covered = _tile_count(unit, _best_form(unit, along, across), along, across) * tile_items(unit)
-    return _ceil_log2(unit) * TILE_FORMS if 100 * along * across >= TUNING.tile_percent * covered else -1
+    is_full = 100 * along * across >= TUNING.tile_percent * covered
+    return _ceil_log2(unit) * TRANSPOSING_FORMS if is_full or _interleaved_side(block, cross) >= 0 else -1
+
+
+@helper
+def _shape_channels(shape: TileShape, chunk: BlockBuilder, interleaved: int) -> int:
+    axes, is_to_planes = chunk.layout.axes, interleaved == SRC
+    channels, pixels = (axes[2], axes[1]) if is_to_planes else (axes[1], axes[2])
+    dst_step = channels.dst_stride if is_to_planes else CHANNEL_WORD
+    _set_axis(shape.across, channels.extent, dst_step, CHANNEL_WORD if is_to_planes else channels.src_stride)
+    _take_axis(shape.axes[0], pixels, CHANNEL_WORD // row_bytes(chunk.layout))
+    _set_axis(shape.axes[1], 1, 0, 0)
+    return TILE_FORMS + channel_form(channels.extent, is_to_planes)
 
 
 @helper
 def shape_tiles(shape: TileShape, chunk: BlockBuilder) -> int:
-    """Returns the form of tile."""
+    """Returns the kernel's form: a tile's, or from TILE_FORMS on, a channel kernel's."""
     swap_axes(chunk, 2, cross_axis(chunk.block, SRC))
     axes, unit = chunk.layout.axes, row_bytes(chunk.layout)
-    best = _best_form(unit, axes[1].extent, axes[2].extent)
     shape.dst, shape.src, shape.rank = chunk.block.dst.address, chunk.block.src.address, chunk.layout.rank - 1
+    for number in range(3, chunk.layout.rank):
+        _take_axis(shape.axes[number - 1], axes[number])
+    interleaved = _interleaved_side(chunk.block, 2)
+    if interleaved >= 0:
+        return _shape_channels(shape, chunk, interleaved)
+    best = _best_form(unit, axes[1].extent, axes[2].extent)
     _take_axis(shape.along, axes[1])
     _take_axis(shape.across, axes[2])
     _take_axis(shape.axes[0], axes[2], tile_items(unit) // tile_along(unit, best))
     _take_axis(shape.axes[1], axes[1], tile_along(unit, best))
-    for number in range(3, chunk.layout.rank):
-        _take_axis(shape.axes[number - 1], axes[number])
     return best

@@ -5,10 +5,14 @@ Threads pack one slot while the GPU takes those before it, or the reverse. Only 
     host array <-- threads --> pinned slot <-- copy engine --> device array, or scratch memory
 
 See `scratch` for a device array that does not suit the engine. Only a small one gets a kernel on the slot.
+
+The engine works through a slot in order, and has half its speed on bytes that are all in one core's cache. So
+the threads weave: each takes short strands of the slot in turn.
 """
 
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from offload.hostcopy.mover import move
+from offload.hostcopy.pool import POOL
 from offload.hostcopy.tuning import HOST_TUNING
 from offload.native import (
     Pointer,
@@ -25,11 +29,11 @@ from offload.transfer.blocks import Block, side_of
 from offload.transfer.layouts import DST, SRC, ceil_div, row_bytes
 
 from . import driver
-from .contexts import finish, order_after
+from .contexts import finish
 from .driver import ok
 from .engine import enqueue
 from .gpus import Gpu
-from .legs import OWN_MEMORY, Feed, begin_feed, bytes_to_deal, deal, has_more, is_upload
+from .legs import OWN_MEMORY, Feed, Legs, begin_feed, bytes_to_deal, deal, has_more, is_upload
 from .ring import RING_SLOTS, SLOT_BYTES, SMALL_SLOT_BYTES, Ring, Slot, await_turn, is_ready
 from .tuning import TUNING
 
@@ -78,12 +82,21 @@ def _merge_flat_legs(legs: Block, count: int) -> int:
 
 
 @helper
-def _start_slot(copy: _StagedCopy, slot: Slot, stream: int) -> bool:
+def _pack(legs: Legs) -> None:
+    """Few threads are quicker with stores that bypass their caches, which leave nothing there to weave."""
+    streams = (
+        POOL.size < TUNING.weaving_threads and row_bytes(legs.packs[0].layout) >= HOST_TUNING.streaming_width
+    )
+    move(legs.packs[0], legs.count, streams, False, 0 if streams else TUNING.strand_bytes)
+
+
+@helper
+def _start_slot(copy: _StagedCopy, slot: Slot) -> bool:
     """Deal chunks into a free slot, pack them if it is an upload, and queue the GPU's part."""
-    legs = slot.legs
+    legs, stream = slot.legs, copy.stream
     deal(legs, copy.feed, OWN_MEMORY.slot, slot.pinned)
     if copy.is_upload:
-        move(legs.packs[0], legs.count, legs.nbytes >= TUNING.streamed_slot_bytes, False)
+        _pack(legs)
     gpu_legs = legs.unpacks[0] if copy.is_upload else legs.packs[0]
     count = _merge_flat_legs(gpu_legs, legs.count) if copy.is_via_scratch else legs.count
     slot.is_in_flight = enqueue(copy.gpu, gpu_legs, count, stream, copy.policy) and ok(
@@ -100,31 +113,25 @@ def _free_slot(copy: _StagedCopy, slot: Slot) -> bool:
     slot.is_in_flight = False
     arrived = ok(driver.cuEventSynchronize(slot.event), "cuEventSynchronize")
     if arrived and not copy.is_upload:
-        move(slot.legs.unpacks[0], slot.legs.count, copy.is_large, False)
+        move(slot.legs.unpacks[0], slot.legs.count, copy.is_large, False, TUNING.strand_bytes)
     return arrived
 
 
 @helper
 def _take_turn(copy: _StagedCopy) -> int:
-    """Copy until the feed is empty or the turn is over. All that is left in flight is on `copy.stream`."""
+    """Copy until the feed is empty or the turn is over. Only an upload leaves slots in flight."""
     ring, started = copy.ring, 0
     # Pinning takes 0.5 ms a MiB, so small copies keep to the first slot while that is free.
     if not ring.slots[0].is_in_flight or driver.cuEventQuery(ring.slots[0].event) == driver.CUDA_SUCCESS:
         ring.next_slot = 0
-    two = copy.is_upload or TUNING.two_streams_down
     while has_more(copy.feed) and not (started >= _SLOTS_IN_A_TURN and atomic_load(ring.waiting)):
         slot = ring.slots[ring.next_slot]
         if not is_ready(ring, slot):
             return DECLINED
-        if two and started == 1 and not order_after(ring.second_stream, copy.stream):
-            return FAILED
-        stream = ring.second_stream if two and started % 2 else copy.stream
-        if not (_free_slot(copy, slot) and _start_slot(copy, slot, stream)):
+        if not (_free_slot(copy, slot) and _start_slot(copy, slot)):
             return FAILED
         ring.next_slot, started = (ring.next_slot + 1) % RING_SLOTS, started + 1
-    if copy.is_upload:
-        return DONE if started < 2 or order_after(copy.stream, ring.second_stream) else FAILED
-    for number in range(RING_SLOTS):
+    for number in range(0 if copy.is_upload else RING_SLOTS):
         if not _free_slot(copy, ring.slots[(ring.next_slot + number) % RING_SLOTS]):
             return FAILED
     return DONE
@@ -134,7 +141,6 @@ def _take_turn(copy: _StagedCopy) -> int:
 def _abandon_turn(copy: _StagedCopy) -> None:
     """Slots may be in flight with no event to tell, and the next copy would overwrite them."""
     finish(copy.stream, False)
-    finish(copy.ring.second_stream, False)
     for number in range(RING_SLOTS):
         slot = copy.ring.slots[number]
         if slot.is_in_flight:
@@ -156,7 +162,7 @@ def copy_staged(gpu: Gpu, blocks: Block, count: int, stream: int, policy: Execut
     copy.is_via_scratch = address_of(on_gpu) == address_of(OWN_MEMORY.scratch)
     begin_feed(copy.feed, blocks, count, _load_bytes(nbytes))
 
-    outcome = DONE if ring.second_stream else DECLINED
+    outcome = DONE
     while outcome == DONE and has_more(copy.feed):
         await_turn(ring)
         outcome = _take_turn(copy)

@@ -64,13 +64,14 @@ def _find_capture(capture: Word, ordinal: int, stream: int) -> int:
     capture.value = 0
     if stream == CU_STREAM_LEGACY:
         return DONE
-    entered, status = _enter_primary(ordinal), local(HalfWord)
-    if not entered:
+    # Any other handle names its own context, and this question is safe in every capture mode.
+    entered, status = _enter_primary(ordinal) if stream == driver.CU_STREAM_PER_THREAD else 0, local(HalfWord)
+    if stream == driver.CU_STREAM_PER_THREAD and not entered:
         return FAILED
     is_known = ok(driver.cuStreamGetCaptureInfo(stream, status, capture, 0, 0, 0), "cuStreamGetCaptureInfo")
     # The driver's numbers may start at 0, and a spoilt capture has none.
     capture.value = 0 if status.value == driver.CU_STREAM_CAPTURE_STATUS_NONE else capture.value + 1
-    return DONE if leave(entered, is_known) else FAILED
+    return DONE if (leave(entered, is_known) if entered else is_known) else FAILED
 
 
 @helper

@@ -29,7 +29,7 @@ class _Tuning(Struct):
 
     # Scratch memory on the GPU. Each piece takes one kernel, which may have to wait for one of the caller's.
     scratch_bytes: int = 128 * MiB
-    least_for_scratch: int = 1 * MiB  # a kernel takes less across the bus in about the time of a launch more
+    least_for_scratch: int = 4 * MiB  # one kernel takes less than this across the bus in under 0.1 ms
 
     # Queued copies across the bus. A kernel that reads or writes host memory occupies the multiprocessors
     # while it waits for PCIe, and so delays the caller's kernels. Where the engine cannot serve, a `trickle`
@@ -44,12 +44,12 @@ class _Tuning(Struct):
     # Staging. Each chunk costs 10 us of calls, and the first or the last has no other to overlap with.
     chunks: int = 8
     smallest_chunk: int = 1 * MiB  # less leaves too few threads reading memory that is not cached
-    streamed_slot_bytes: int = 256 * KiB  # the engine has half its speed on what is in the CPU's caches
-    two_streams_down: int = 1
+    strand_bytes: int = 8 * KiB
+    weaving_threads: int = 8
     bus_unit: int = 4  # narrower accesses get half of the bus's speed
     smallest_read: int = 32  # what each item of a transposing upload costs, at least
     bus_tile_item: int = 8  # but tiles of items this wide read the bus well
-    wasteful_bytes: int = 128 * KiB  # scratch memory repays its extra launch from here on
+    wasteful_bytes: int = 512 * KiB  # from here on, scratch memory repays the 11 us that it adds
 
     # Kernels.
     busy_threads: int = 64 * KiB  # a thread moves several units only once this many have work
@@ -57,6 +57,7 @@ class _Tuning(Struct):
     skewed_width: int = 192  # narrower rows are mostly edge
     many_pages: int = 256  # more are listed in memory, rather than in the parameters of several launches
     pages_per_launch: int = 64 * KiB
+    xx: int = 0
     tile_bytes: int = 16 * KiB
     tile_percent: int = 50  # how full tiles must be to beat the row kernel
 

@@ -85,3 +85,17 @@ def test_many_axes(dst_place, src_place):
     offload.copy(dst, src.transpose(order))
     expected_dst[...] = expected_src.transpose(order)
     dst_memory.check()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "V8", "V16"])
+@pytest.mark.parametrize("channels", [2, 3, 4, 5])
+@pytest.mark.parametrize("columns", [np.s_[:], np.s_[16:64], np.s_[1:49], np.s_[:47]])
+def test_interleaved_channels_and_planes(dtype, channels, columns, tiny_thresholds):
+    pixel_memory, pixels, expected_pixels = mirrored_array("gpu", (3, 9, 80, channels), dtype)
+    plane_memory, planes, expected_planes = mirrored_array("gpu", (3, channels, 10, 80), dtype)
+    offload.copy(planes[:2, :, 1:, columns], pixels[1:, :, columns].transpose(0, 3, 1, 2))
+    expected_planes[:2, :, 1:, columns] = expected_pixels[1:, :, columns].transpose(0, 3, 1, 2)
+    offload.copy(pixels[0, :, columns].transpose(2, 0, 1), planes[2, :, :9, columns])
+    expected_pixels[0, :, columns].transpose(2, 0, 1)[...] = expected_planes[2, :, :9, columns]
+    pixel_memory.check()
+    plane_memory.check()

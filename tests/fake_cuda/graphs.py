@@ -30,13 +30,16 @@ class GraphCalls:
         require(capture.unjoined <= {origin}, CAPTURE_UNJOINED)
         put(graph, self._handle(capture))
 
+    def _stream_in_own_context(self, handle):
+        return self._handles.get(handle) or self._find_stream(handle, self._context())
+
     def _cuStreamIsCapturing(self, handle, out):
         require(not (handle in (0, 1) and self._blocking_captures()), CAPTURE_IMPLICIT)
-        put(out, self._find_stream(handle, self._context()).is_capturing, ctypes.c_int32)
+        put(out, self._stream_in_own_context(handle).is_capturing, ctypes.c_int32)
 
     def _cuStreamGetCaptureInfo(self, handle, status, number, graph, nodes, node_count):
         self._cuStreamIsCapturing(handle, status)
-        if capture := self._find_stream(handle, self._context()).capture:
+        if capture := self._stream_in_own_context(handle).capture:
             put(number, capture.number)
 
     def _cuGraphInstantiateWithFlags(self, out, graph, flags):

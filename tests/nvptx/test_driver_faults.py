@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from blocks import check_random_copies, mirrored_array
 from gates import new_stream, paused_reclaimer
-from machine import FAKE, GPU, GPU_STATE, PLACES, call_through, intercepted, overridden, raw_cuda
+from machine import FAKE, GPU, GPU_STATE, PLACES, call_through, cuda, intercepted, overridden, raw_cuda
 
 import offload
 from offload.device.device_table import entry_of
@@ -142,6 +142,7 @@ def with_a_stream(a):
     a.expected[:, :, :12] = a.values[:, :, :12].transpose(0, 2, 1)
     offload.copy(a.dst[:, :, :12], a.src[:, :, :12].transpose(0, 2, 1), stream=_stream())
     reaper.finish_everything()
+    assert cuda("cuStreamSynchronize", _stream()) == 0
 
 
 def pinned_for_a_while(a):

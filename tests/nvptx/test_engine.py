@@ -73,8 +73,8 @@ def test_large_pages_need_no_kernel(dst_place, src_place, page_bytes, batches, h
 @each_way
 @pytest.mark.parametrize(("dst_place", "src_place"), ACROSS_THE_BUS)
 def test_small_pages_are_rearranged_by_one_kernel_in_scratch_memory(dst_place, src_place, how):
-    memory, dst, expected = mirrored_array(dst_place, (2, 900, 2048), "u1")
-    _, src, values = mirrored_array(src_place, (2, 900, 2048), "u1")
+    memory, dst, expected = mirrored_array(dst_place, (2, 900, 4096), "u1")
+    _, src, values = mirrored_array(src_place, (2, 900, 4096), "u1")
     scattered, adjacent = np.random.default_rng(0).permutation(900)[:800], np.arange(50, 850)
     to, from_ = (scattered, adjacent) if dst_place == "gpu" else (adjacent, scattered)
     with (

@@ -11,6 +11,7 @@ import pytest
 from fake_cuda.kernels import KERNELS
 
 from offload_plugins.nvptx.kernels.axes import THREADS
+from offload_plugins.nvptx.kernels.channels import CHANNEL_WORD
 from offload_plugins.nvptx.kernels.emitter import Kernel, to_ptx
 from offload_plugins.nvptx.kernels.rows import SKEWED, SKEWED_WORD
 
@@ -104,7 +105,7 @@ def test_every_thread_passes_one_barrier_between_storing_a_tile_and_reading_it(n
 
 @pytest.mark.parametrize("name", [name for name in KERNELS if "_" in name])
 def test_accesses_are_as_wide_as_the_kernels_unit(name):
-    unit = int(name.split("_")[1])
+    unit = CHANNEL_WORD if name.startswith(("pixels", "planes")) else int(name.split("_")[1])
     accesses = re.findall(r"(?:ld|st)\.(?:global|shared)(?:\.nc)?(?:\.v(\d))?\.[bu](\d+)", ptx_of(name))
     widths = {int(count or 1) * int(bits) // 8 for count, bits in accesses}
     assert widths == ({1, SKEWED_WORD} if unit == SKEWED else {unit})

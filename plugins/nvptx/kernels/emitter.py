@@ -157,10 +157,17 @@ class Emitter(abc.ABC):
     def select(self, condition: Value, if_true: Value | int, if_false: Value | int) -> Value:
         return Value(self.builder, self.builder.select(condition.ir, unwrap(if_true), unwrap(if_false)))
 
-    def join(self, low: Value, high: Value) -> Value:
-        """Two integers as one unit of 16 bytes."""
-        unit = self.builder.insert_element(ir.Constant(_unit_type(16), ir.Undefined), low.ir, I32(0))
-        return Value(self.builder, self.builder.insert_element(unit, high.ir, I32(1)))
+    def split(self, word: Value, unit: int) -> list[Value]:
+        """The items of a unit of 16 bytes."""
+        items = self.builder.bitcast(word.ir, ir.VectorType(ir.IntType(8 * unit), 16 // unit))
+        return [Value(self.builder, self.builder.extract_element(items, I32(n))) for n in range(16 // unit)]
+
+    def assemble(self, items: list[Value]) -> Value:
+        """Items of one size as a unit of 16 bytes."""
+        word = ir.Constant(ir.VectorType(items[0].ir.type, len(items)), ir.Undefined)
+        for number, item in enumerate(items):
+            word = self.builder.insert_element(word, item.ir, I32(number))
+        return Value(self.builder, self.builder.bitcast(word, _unit_type(16)))
 
     def _typed(self, address: Value, unit: int, is_shared: bool) -> Any:
         pointer = self.pointer(address, unit, is_shared)

@@ -200,7 +200,7 @@ def _fill(k: Emitter) -> None:
             around = [block.pattern[(phase >> 3) + n] for n in range(3)]
             halves = [_splice(k, around[n], around[n + 1], phase & 7) for n in range(2)]
             is_whole = step.exists & (start >= 0) & (start + FILL_WORD <= shape.width)
-            k.store(step.dst + start, FILL_WORD, k.join(*halves), only_if=is_whole)
+            k.store(step.dst + start, FILL_WORD, k.assemble(halves), only_if=is_whole)
             with k.when(step.exists & ~is_whole):
                 for byte in range(FILL_WORD):
                     at, value = start + byte, (halves[byte // 8] >> byte % 8 * 8).low_byte()

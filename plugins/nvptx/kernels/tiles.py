@@ -92,8 +92,10 @@ def tile_along(unit: int, form: int) -> int:
     return 4 << 2 * form if form < 2 else tile_items(unit) // (4 << 2 * (4 - form))
 
 
-TILE_KERNELS = tuple(
-    _Tile(unit, tile_along(unit, form), tile_items(unit) // tile_along(unit, form)).kernel()
+TILE_KERNELS = {
+    unit: [
+        _Tile(unit, tile_along(unit, form), tile_items(unit) // tile_along(unit, form)).kernel()
+        for form in range(TILE_FORMS)
+    ]
     for unit in UNITS
-    for form in range(TILE_FORMS)
-)
+}
