@@ -29,7 +29,7 @@ class Products:
     """A graph of bfloat16 matrix products, which fill the GPU for about this long."""
 
     def __init__(self, side, seconds):
-        self._stream = torch.cuda.Stream()
+        self._stream, self._ends = torch.cuda.Stream(), []
         self._matrices = torch.randn(3, side, side, device="cuda", dtype=torch.bfloat16)
         self._capture(4)
         self._capture(max(round(4 * seconds / self.beside(lambda: None)[0]), 1))
@@ -47,6 +47,10 @@ class Products:
         with torch.cuda.stream(self._stream):
             self._graph.replay()
         return self._stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def keep_running(self):
+        while len(self._ends) < 4 or self._ends[-4].query():
+            self._ends.append(self.start())
 
     def beside(self, job):
         """The medians of the seconds until both are done, and of those that the kernels took."""
@@ -159,10 +163,8 @@ def time_hiding():
 
 def keep_busy(side, is_running, must_stop):
     products = Products(side, 0.02)
-    ended = products.start()
-    while not must_stop.is_set():
-        previous, ended = ended, products.start()
-        previous.synchronize()
+    while not must_stop.wait(0.005):
+        products.keep_running()
         is_running.set()
 
 
@@ -180,8 +182,20 @@ def another_process(side):
         process.join()
 
 
+def blocking_us(call, nbytes, products):
+    """The products of our own process are kept well ahead. PyTorch's last kernel is waited for."""
+    times = []
+    for _ in range(5 if nbytes > 8 * MiB else 21):
+        if products:
+            products.keep_running()
+        start = time.perf_counter()
+        call()
+        torch.cuda.current_stream().synchronize()
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times)
+
+
 def time_blocking_beside(label, products=None):
-    """Blocking pageable copies. Our own process's products are kept well ahead of the copies."""
     for nbytes in (64 * KiB, 256 * KiB, MiB, 8 * MiB, 64 * MiB, 256 * MiB):
         for shape, columns in (("flat", 1024), ("rows of 4 KiB", 1056)):
             host, gpu = (
@@ -189,16 +203,10 @@ def time_blocking_beside(label, products=None):
                 offload.empty((nbytes // 4096, columns), "f4"),
             )
             for direction, arrays in (("up", (gpu, host)), ("down", (host, gpu))):
-                arrays, times, ends = [array[:, :1024] for array in arrays], ([], []), []
-                calls = [each.copy(*arrays) for each in (Offload(), Torch())]
-                for _ in range(5 if nbytes > 8 * MiB else 15):
-                    for call, taken in zip(calls, times, strict=True):
-                        while products and (len(ends) < 4 or ends[-4].query()):
-                            ends.append(products.start())
-                        start = time.perf_counter()
-                        call()
-                        taken.append(time.perf_counter() - start)
-                ours, theirs = (1e6 * statistics.median(each) for each in times)
+                arrays = [array[:, :1024] for array in arrays]
+                ours, theirs = (
+                    blocking_us(each.copy(*arrays), nbytes, products) for each in (Offload(), Torch())
+                )
                 job = (
                     f"{nbytes // KiB} KiB {shape}, {direction}, {label} ({ours:.0f} us, PyTorch {theirs:.0f})"
                 )

@@ -70,7 +70,7 @@ _copy_plain = with_gil(_copy_plain_arrays)
 
 @adapter_with_tasks
 def _start_plain(dst: Object, src: Object, stream: Object, handle: int) -> Object:
-    """`copy` with a stream, in one call. Returns None; or, to leave it to the general way, a true value."""
+    """`copy` with a stream, in one call. Returns None; or a true value, and the general way copies or raises."""
     taken = take_task("copy")
     if not taken:
         return 0

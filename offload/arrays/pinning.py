@@ -83,6 +83,7 @@ def _unlock_unused() -> None:
             if piece.holders or piece not in _table.pieces:  # it is held again, or was the parent process's
                 _set_unpinning(piece.range, False)
             else:
+                _set_unpinning(piece.range, True)  # again, in case the branch above has crossed with a drop
                 try:
                     piece.unlock()
                 except OffloadError:
@@ -184,7 +185,8 @@ class Pin:
 
     @finaliser
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and hasattr(self, "_pieces") and self._let_go():
+        """Ctrl-C may have stopped a `close` halfway, so this looks at the table too."""
+        if not is_finalizing() and hasattr(self, "_pieces") and (self._let_go() or _table.unused):
             _table.wake_up.put(None)
 
 

@@ -80,10 +80,16 @@ class MemoryOperations(Struct):
     free: int
 
 
+class StreamIdentity(Struct):
+    ordinal: int  # ELSEWHERE for a handle that every device has
+    # On its device, no other stream ever has this number, whereas a handle can be reused. 0 if it is unknown.
+    serial: int
+
+
 class StreamOperations(Struct):
     """The compiled side of a StreamManager. Stream 0 is a device's default one."""
 
-    find_owner: int  # (result, stream): the ordinal, or ELSEWHERE for a handle that every device has
+    identify: int  # (result, stream): fill in a StreamIdentity
     find_capture: int  # (result, ordinal, stream): a number for the graph capture that it is in, or 0
     # (block, policy), for a captured policy: `Operations.copy` for a Block that may overlap its source.
     copy_via_temporary: int
@@ -198,4 +204,4 @@ class StreamManager(abc.ABC):
 
     @abc.abstractmethod
     def stream_owner(self, stream: int) -> int:
-        """`StreamOperations.find_owner`, which here needs no open device. UNANSWERED is a failure."""
+        """`StreamIdentity.ordinal`, or UNANSWERED. It needs no open device."""

@@ -56,11 +56,13 @@ def _copy_in_tiles(dst: int, src: int, plane: Plane) -> None:
 
 
 @compiled
-def _move_chunk(chunk: BlockBuilder, streaming: bool) -> None:
+def _move_chunk(chunk: BlockBuilder, streaming: bool, is_woven: bool) -> None:
     """Copy on this thread. It reorders the chunk's axes. If `streaming`, a `fence` must follow."""
     is_tiled, walk, plane = _arrange(chunk), local(Walk), local(Plane)
     start_walk(walk, chunk.block, 3)
     plane.width, plane.streaming = row_bytes(chunk.layout), streaming
+    # Prefetching past a strand would take the next one's lines away from the thread that is writing it.
+    plane.write_ahead = 0 if is_woven else HOST_TUNING.prefetch_bytes
     _read_axis(plane.inner, chunk.layout, walk, 1)
     _read_axis(plane.outer, chunk.layout, walk, 2)
     while True:
@@ -119,7 +121,7 @@ def _move_piece(job: _Job, number: int) -> None:
     pieces = _split_for(split, job, block)
     for chunk_number in range(piece - (ends[low] - pieces), split.count, pieces):
         take_chunk(chunk, block, split, chunk_number)
-        _move_chunk(chunk, job.streaming)
+        _move_chunk(chunk, job.streaming, pieces < split.count)
     if job.streaming:
         fence()
 
@@ -142,7 +144,7 @@ def move(blocks: Block, count: int, streaming: bool, is_cached: bool, strand_byt
         whole = local(BlockBuilder)
         for number in range(count):
             begin_from(whole, blocks[number])
-            _move_chunk(whole, streaming)
+            _move_chunk(whole, streaming, False)
         if streaming:
             fence()
         return

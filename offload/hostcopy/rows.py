@@ -27,6 +27,7 @@ class Plane(Struct):
     inner: Axis
     outer: Axis
     streaming: bool  # the destination is too large to stay in the cache, so stores may as well bypass it
+    write_ahead: int  # how far ahead to prefetch the destination
 
 
 @inline
@@ -129,9 +130,8 @@ def _pick_rows(dst: int, src: int, plane: Plane) -> None:
 
 
 @helper
-def _ahead(pitch: int, width: int) -> int:
+def _ahead(distance: int, pitch: int, width: int) -> int:
     """How far ahead to prefetch: along the row if it is long, else some rows on."""
-    distance = HOST_TUNING.prefetch_bytes
     return distance if width > 2 * distance else (1 + distance // width) * pitch
 
 
@@ -159,7 +159,10 @@ def _stream_lines(dst: int, src: int, width: int, src_ahead: int) -> None:
 def _copy_long_rows(dst: int, src: int, plane: Plane) -> None:
     width, inner, outer = plane.width, plane.inner, plane.outer
     streams = plane.streaming and width >= HOST_TUNING.streaming_width
-    dst_ahead, src_ahead = _ahead(inner.dst_stride, width), _ahead(inner.src_stride, width)
+    dst_ahead, src_ahead = (
+        _ahead(plane.write_ahead, inner.dst_stride, width),
+        _ahead(HOST_TUNING.prefetch_bytes, inner.src_stride, width),
+    )
     for line in range(outer.extent):
         to, start = dst + line * outer.dst_stride, src + line * outer.src_stride
         for _ in range(inner.extent):

@@ -14,7 +14,7 @@ from ..dispatch.tasks import BROKEN
 from ..interop.destinations import temporary_error
 from ..interop.storages import has_tensors, is_pooled_stream, protect, torch_stream
 from ..interop.streams import stream_handle
-from ..native import Object, Struct, Word, call, compiled, helper, libc, local, size_of, static, with_gil
+from ..native import Object, Struct, call, compiled, helper, libc, size_of, static, with_gil
 from ..native.cpython import (
     Py_BuildValue,
     Py_DecRef,
@@ -103,13 +103,12 @@ def _gpu_by_operands(task: DetachedTask, handle: int) -> int:
 
     A handle that every GPU has is taken as that GPU's.
     """
-    owner = local(Word)
     for number in range(task.batch.region_count):
         device = task.batch.regions[number].device
         if has_streams(device):
-            if call(entry_of(device).operations.streams.find_owner, owner, handle) != DONE:
+            if call(entry_of(device).operations.streams.identify, task.identity, handle) != DONE:
                 return UNANSWERED
-            return device if owner.value == ELSEWHERE else owner.value
+            return device if task.identity.ordinal == ELSEWHERE else task.identity.ordinal
     return ELSEWHERE
 
 

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from ..core.lists import Link, LinkedList, append, first_owner, unlink
+from ..device.contract import StreamIdentity
 from ..dispatch.pending import release_task, retire_task
 from ..dispatch.scheduler import Scheduler, state_of, submit
-from ..dispatch.tasks import BROKEN, ON_STREAM, FailureRecord, Task, initialise_task
+from ..dispatch.tasks import BROKEN, FINISHED, ON_STREAM, FailureRecord, Task, initialise_task
 from ..native import (
     Object,
     Struct,
@@ -42,7 +43,7 @@ Adapter = TypeVar("Adapter", bound=Callable[..., Any])
 
 REFUSED = -1  # in place of a state
 _MOST_SPARES = 64
-_RETIRING_EVERY = 8  # submissions
+_RETIRED_TOGETHER = 16
 
 _release_task = with_gil(release_task)
 
@@ -52,6 +53,8 @@ class DetachedTask(Task):
 
     scheduler: Scheduler
     failure: FailureRecord
+    identity: StreamIdentity
+    thread: int  # that submitted it
     python_object: int  # which owns this memory
     held: int  # a Python object that keeps the operands alive
 
@@ -148,21 +151,57 @@ def give_task_back(task: DetachedTask) -> None:
     _move(task, _LISTS.spares)
 
 
+@helper
+def _task_at(link: int) -> DetachedTask:
+    return at(DetachedTask, at(Link, link).owner)
+
+
+@helper
+def _is_in_line(earlier: DetachedTask, later: DetachedTask) -> bool:
+    """Whether it is certain that they end in this order."""
+    return (
+        earlier.identity.serial == later.identity.serial != 0
+        and earlier.end.device == later.end.device
+        and earlier.thread == later.thread
+    )
+
+
+@helper
+def _last_in_line(link: int, most: int) -> int:
+    for _ in range(most - 1):
+        following = at(Link, link).next
+        if not (following and _is_in_line(_task_at(link), _task_at(following))):
+            break
+        link = following
+    return link
+
+
 @compiled
 def _find_ended(may_wait: bool, is_thorough: bool) -> None:
-    """Move Tasks that have ended to `over`: all of them, or those before the first that has not."""
+    """Move Tasks that have ended to `over`: all of them, or the first few.
+
+    Asking the driver costs nearly half as much as a launch, so one answer serves a whole line of Tasks.
+    """
     for _ in range(_LISTS.submitted.length):
         _move(at(DetachedTask, first_owner(_LISTS.submitted)), _LISTS.running)
-    link, busy_stream = _LISTS.running.first, -1
-    while link and (is_thorough or busy_stream < 0):
-        task, link = at(DetachedTask, at(Link, link).owner), at(Link, link).next
-        if task.end.stream == busy_stream:  # it is behind one that has not ended, so spare the question
-            continue
-        if state_of(task.scheduler, as_plain_task(task), may_wait) == ON_STREAM:
-            busy_stream = task.end.stream
+    link, most = _LISTS.running.first, _RETIRED_TOGETHER
+    while link:
+        last = _last_in_line(link, most)
+        after, state = (
+            at(Link, last).next,
+            state_of(_task_at(last).scheduler, as_plain_task(_task_at(last)), may_wait),
+        )
+        if state == ON_STREAM and not is_thorough:
+            return
+        if state != FINISHED and last != link:  # the earlier ones may have fared otherwise
+            most = 1
+        elif state == ON_STREAM:
+            link, most = at(Link, _last_in_line(link, _LISTS.running.length)).next, _RETIRED_TOGETHER
         else:
-            retire_task(as_plain_task(task))
-            _move(task, _LISTS.over)
+            while link != after:
+                task, link = _task_at(link), at(Link, link).next
+                retire_task(as_plain_task(task))
+                _move(task, _LISTS.over)
 
 
 def failure_of(task: DetachedTask) -> FailureGroup:
@@ -236,10 +275,11 @@ def submit_detached(task: DetachedTask, held: Object) -> int:
     """
     thread = release_gil(True)  # even a launch waits, if the driver's own queue is full
     state = task.state[0] if submit(task.scheduler, as_plain_task(task)) else REFUSED
+    task.thread = libc.pthread_self()
     task.scheduler.has_stream = False  # from here on, its owner may destroy it
     if state != ON_STREAM:
         retire_task(as_plain_task(task))
-    if _LISTS.submitted.length >= _RETIRING_EVERY and libc.pthread_mutex_trylock(_LISTS.collecting) == 0:
+    if _LISTS.submitted.length >= _RETIRED_TOGETHER and libc.pthread_mutex_trylock(_LISTS.collecting) == 0:
         _find_ended(False, False)
         libc.pthread_mutex_unlock(_LISTS.collecting)
     restore_gil(thread)

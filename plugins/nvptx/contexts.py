@@ -29,7 +29,7 @@ class Context(Struct):
 def adopt(context: Context, handle: int) -> bool:
     life = local(Word)
     life.value = 0
-    if driver.FEATURES.has_context_ids and not ok(driver.cuCtxGetId(handle, life), "cuCtxGetId"):
+    if driver.FEATURES.has_ids and not ok(driver.cuCtxGetId(handle, life), "cuCtxGetId"):
         return False
     context.life, context.handle = life.value, handle
     return True

@@ -86,12 +86,13 @@ def _copy_on_stream(
 @compiled
 def _copy_through_slots(gpu: Gpu, blocks: Block, count: int, policy: ExecutionPolicy) -> int:
     stream = policy.stream if policy.ends_on_stream else ring_for(gpu, blocks, count).stream
-    outcome = DECLINED
-    if stream and can_launch(gpu, blocks) and is_staged_via_scratch(blocks, count, policy):
+    if not stream:
+        return DECLINED
+    if can_launch(gpu, blocks) and is_staged_via_scratch(blocks, count, policy):
         outcome = copy_via_scratch(gpu, blocks, count, stream, policy, True)
-    if stream and outcome == DECLINED:
-        outcome = copy_staged(gpu, blocks, count, stream, policy)
-    return _conclude(outcome, stream, policy) if stream else DECLINED
+        if outcome != DECLINED:
+            return _conclude(outcome, stream, policy)
+    return copy_staged(gpu, blocks, count, stream, policy)
 
 
 @helper

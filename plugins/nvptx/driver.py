@@ -129,7 +129,7 @@ class CUmemPoolProps(Struct):
 class _Features(Struct):
     """What only newer drivers have."""
 
-    has_context_ids: bool
+    has_ids: bool  # for contexts and streams
     has_batches: bool
 
 
@@ -261,6 +261,8 @@ def cuStreamGetCaptureInfo(
 @_entry
 def cuStreamGetCtx(stream: int, context: Word) -> int: ...
 @_entry
+def cuStreamGetId(stream: int, serial: Word) -> int: ...
+@_entry
 def cuStreamIsCapturing(stream: int, status: HalfWord) -> int: ...
 @_entry
 def cuStreamQuery(stream: int) -> int: ...
@@ -274,11 +276,11 @@ def cuThreadExchangeStreamCaptureMode(mode: HalfWord) -> int: ...
 
 def bind(library: ctypes.CDLL) -> None:
     """Point the table at libcuda, or at anything else with its functions as attributes."""
-    FEATURES.has_context_ids = hasattr(library, "cuCtxGetId")
+    FEATURES.has_ids = hasattr(library, "cuCtxGetId")
     FEATURES.has_batches = hasattr(library, "cuMemcpyBatchAsync")
     for symbol, slot in TABLE.addresses.items():
         function = getattr(library, symbol, None)
-        if function is None and symbol not in ("cuCtxGetId", "cuMemcpyBatchAsync"):
+        if function is None and symbol not in ("cuCtxGetId", "cuStreamGetId", "cuMemcpyBatchAsync"):
             raise OffloadError(f"the NVIDIA driver has no {symbol}; install a newer one")
         slot.value = ctypes.cast(function or 0, ctypes.c_void_p).value
 

@@ -17,7 +17,7 @@ from .gpus import Gpu
 from .kinds import crosses_bus, host_side
 from .launch import NextLaunch, add_to_launches, begin_launches, can_launch, flush_launch, launch_kernels
 from .pitched import pitched_rank, start_calls
-from .row_lists import RowList, begin_rows, flush_rows
+from .row_lists import RowList, begin_rows, end_rows
 from .tuning import TUNING
 
 
@@ -116,8 +116,9 @@ def enqueue(gpu: Gpu, blocks: Block, count: int, stream: int, policy: ExecutionP
         if not can_launch(gpu, block) or (crosses_bus(block) and suits_engine(block, count == 1, policy)):
             result = result or _start_engine(rows, block, policy)
         elif not add_to_launches(gpu, launch, block, policy):
+            end_rows(rows, result)
             return False
-    result = result or flush_rows(rows)
+    result = end_rows(rows, result)
     if result in REFUSALS and can_launch(gpu, blocks):
         # A batch does not say whose rows it refused, so kernels copy all the blocks again.
         return launch_kernels(gpu, blocks, count, stream, policy)

@@ -14,7 +14,7 @@ from . import driver
 from .driver import ok
 from .gpus import Gpu
 from .kernels import PAGES_KERNEL_NUMBER
-from .kernels.axes import LAUNCH_LIMIT, THREADS
+from .kernels.axes import LAUNCH_LIMIT, THREADS, UNITS
 from .kernels.rows import (
     SINGLE_BLOCK_BYTES,
     FillBlock,
@@ -29,7 +29,7 @@ from .kernels.tiles import TILE_FORMS, TileShape
 from .kinds import DEVICE, DEVICE_UNMAPPED, PINNED_IN_PIECES, farther_kind
 from .modules import load_optional_kernels
 from .page_lists import PAGE_LIST_BYTES, PageList, give_page_list_back, take_page_list
-from .shapes import first_tile_kernel, shape_fill, shape_pages, shape_rows, shape_tiles
+from .shapes import first_tile_kernel, shape_fill, shape_pages, shape_rows, shape_tiles, unit_for
 from .tuning import TUNING
 
 _IDLE_THREAD_BLOCKS = 4096  # so many that find no work cost less than another launch
@@ -147,8 +147,6 @@ def flush_launch(gpu: Gpu, launch: NextLaunch) -> bool:
         single.dst, single.src = first.dst, first.src
         move_bytes(single.shape, shape, _stored_size(shape))
         kernel, parameter = gpu.single_block_kernels[shape.unit], address_of(single)
-        if TUNING.xx:
-            single.turns, kernel = 1, gpu.trickle_kernels[shape.unit]
     else:
         move_bytes(table + launch.table.blocks_at, launch.blocks, launch.count * size_of(RowBlock))
         kernel, parameter = gpu.rows_kernel, table
@@ -191,7 +189,11 @@ def _has_room(launch: NextLaunch, shape: RowShape, thread_blocks: int) -> bool:
 def _add_rows(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder) -> bool:
     """Add the chunk to the launch; a paged one as a block for each page, all with one shape."""
     shape, walk = local(RowShape), local(Walk)
-    shape_rows(shape, chunk, TUNING.busy_threads)
+    shape_rows(
+        shape,
+        chunk,
+        TUNING.busy_threads * (TUNING.widest_unit_factor if unit_for(chunk.block) == UNITS[-1] else 1),
+    )
     thread_blocks = ceil_div(shape.threads, THREADS)
     latest, nbytes = at(RowShape, address_of(launch.table) + launch.shape_at), _stored_size(shape)
     if launch.shape_at and (latest.rank != shape.rank or libc.memcmp(latest, shape, nbytes)):

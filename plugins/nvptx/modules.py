@@ -11,10 +11,10 @@ from .contexts import make_in
 from .gpus import Gpu
 from .kernels import (
     FILL_KERNEL,
-    OPTIONAL_KERNELS,
+    GROUP_STARTS,
+    OPTIONAL_GROUPS,
     ROWS_KERNEL,
     SINGLE_BLOCK_KERNELS,
-    TRANSPOSING_FORMS,
     TRICKLE_KERNELS,
 )
 from .kernels.emitter import Kernel, to_ptx
@@ -56,7 +56,6 @@ def load_trickle_kernels(gpu: Gpu) -> None:
 
 @callback
 def load_optional_kernels(gpu: Gpu, first: int) -> None:
-    """Load the one at `first`, along with the others that transpose items of that size."""
-    wanted = slice(first, first + TRANSPOSING_FORMS)
-    kernels = OPTIONAL_KERNELS[wanted]
-    gpu.optional_kernels[wanted] = _load(gpu, kernels) or [UNLOADABLE] * len(kernels)
+    """Load the group that starts there."""
+    kernels = OPTIONAL_GROUPS[GROUP_STARTS.index(first)]
+    gpu.optional_kernels[first : first + len(kernels)] = _load(gpu, kernels) or [UNLOADABLE] * len(kernels)

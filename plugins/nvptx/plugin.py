@@ -17,6 +17,7 @@ from offload.device.contract import (
     MemoryManager,
     Operations,
     Plugin,
+    StreamIdentity,
     StreamManager,
 )
 from offload.native import Word, address_of, with_gil
@@ -29,7 +30,7 @@ from .gpus import GPUS, MAX_GPUS
 from .modules import load_rows_kernels, load_trickle_kernels
 from .pointers import Attributes, find_user, memory_operations, read_attributes
 from .scratch import create_pool
-from .streams import find_stream_owner, stream_operations
+from .streams import identify_stream, stream_operations
 from .tuning import TUNING
 
 _AFTER_FORK = "CUDA does not survive a fork; start processes with multiprocessing's 'spawn' method"
@@ -40,7 +41,7 @@ _ALLOCATORS: dict[int, tuple[Callable[..., int], int]] = {
     PINNED_MEMORY: (driver.cuMemHostAlloc, driver.PINNED_FOR_EVERY_GPU),
 }
 
-_find_stream_owner = with_gil(find_stream_owner)
+_identify_stream = with_gil(identify_stream)
 
 
 def _new_stream(context: Context) -> int:
@@ -203,5 +204,5 @@ class NvptxPlugin(Plugin, MemoryManager, StreamManager):
 
     def stream_owner(self, stream: int) -> int:
         self._refuse_forked_child()
-        ordinal = Word()
-        return ordinal.value if _find_stream_owner(ordinal, stream) == DONE else UNANSWERED
+        identity = StreamIdentity()
+        return identity.ordinal if _identify_stream(identity, stream) == DONE else UNANSWERED

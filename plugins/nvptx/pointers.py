@@ -17,6 +17,7 @@ from offload.native import (
     Word,
     address_of,
     compiled,
+    copy_struct,
     helper,
     libc,
     local,
@@ -168,14 +169,25 @@ def _is_pinned_throughout(region: Region) -> bool:
 def _classify(region: Region) -> bool:
     """Set the Region's kind, as the current context sees it, or fail if it is not where its ordinal says."""
     span, name, first, last = region.span, region.name, local(Attributes), local(Attributes)
-    # The last byte needs a question of its own. The range that the driver reports for the first is the
-    # reserved one, of which the end may not be mapped.
-    if not (read_attributes(first, span.first) and read_attributes(last, span.last)):
+    # A last byte that is far away needs a question of its own. The range that the driver reports for the
+    # first is the reserved one, of which the end may not be mapped.
+    if not read_attributes(first, span.first):
+        return False
+    is_in_one_mapping = (
+        span.first // _SMALLEST_MAPPING == span.last // _SMALLEST_MAPPING
+        and span.last < first.range_start + first.range_size
+    )
+    if is_in_one_mapping:
+        copy_struct(last, first)
+        last.device_pointer += span.last - span.first
+    elif not read_attributes(last, span.last):
         return False
     is_whole = last.memory_type == first.memory_type and last.range_start == first.range_start
     is_mapped = first.device_pointer == span.first and last.device_pointer == span.last
     is_forbidden = (
-        region.is_written != 0 and is_mapped and (_is_read_only(span.first) or _is_read_only(span.last))
+        region.is_written != 0
+        and is_mapped
+        and (_is_read_only(span.first) or (not is_in_one_mapping and _is_read_only(span.last)))
     )
     if is_forbidden and region.ordinal != HOST:
         return fail(EINVAL, "%s is read-only at %#lx", name, span.first)

@@ -31,7 +31,10 @@ class Slot(Struct):
     pinned: int
     event: int
     legs: Pointer[Legs]
-    is_in_flight: bool  # until its event has been waited for; an upload leaves that to the slot's next user
+    strand_bytes: int  # for the threads that pack or unpack it
+    is_in_flight: (
+        bool  # until its event has been waited for; an upload may leave that to the slot's next user
+    )
 
 
 class Ring(Struct):

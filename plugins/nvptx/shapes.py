@@ -5,9 +5,9 @@ from offload.transfer.blocks import Block, cross_axis, is_paged, regular_rank, r
 from offload.transfer.builder import BlockBuilder, normalise, swap_axes
 from offload.transfer.layouts import DST, SRC, Axis, byte_count, ceil_div, row_bytes, stride
 
-from .kernels import TRANSPOSING_FORMS
+from .kernels import GROUP_STARTS
 from .kernels.axes import THREADS, UNITS, GridAxis
-from .kernels.channels import CHANNEL_WORD, FEWEST_CHANNELS, MOST_CHANNELS, channel_form
+from .kernels.channels import CHANNEL_WORD, FEWEST_CHANNELS, MOST_CHANNELS, channel_form, has_channel_kernels
 from .kernels.rows import (
     FILL_WORD,
     SKEWED,
@@ -147,7 +147,8 @@ def _are_channels(channels: Axis, pixels: Axis, interleaved: int, unit: int) -> 
     """Whether one side has these axes as an image's interleaved channels, and the other as its planes."""
     planar = SRC if interleaved == DST else DST
     return (
-        FEWEST_CHANNELS <= channels.extent <= MOST_CHANNELS
+        has_channel_kernels(unit, interleaved == SRC)
+        and FEWEST_CHANNELS <= channels.extent <= MOST_CHANNELS
         and stride(channels, interleaved) == stride(pixels, planar) == unit
         and stride(pixels, interleaved) == channels.extent * unit
         and (pixels.extent * unit | stride(channels, planar)) % CHANNEL_WORD == 0
@@ -177,7 +178,7 @@ def first_tile_kernel(block: Block) -> int:
     along, across = layout.axes[1].extent, layout.axes[cross].extent
     covered = _tile_count(unit, _best_form(unit, along, across), along, across) * tile_items(unit)
     is_full = 100 * along * across >= TUNING.tile_percent * covered
-    return _ceil_log2(unit) * TRANSPOSING_FORMS if is_full or _interleaved_side(block, cross) >= 0 else -1
+    return GROUP_STARTS[_ceil_log2(unit)] if is_full or _interleaved_side(block, cross) >= 0 else -1
 
 
 @helper

@@ -31,9 +31,9 @@ from offload.transfer.layouts import DST, SRC, ceil_div, row_bytes
 from . import driver
 from .contexts import finish
 from .driver import ok
-from .engine import enqueue
+from .engine import enqueue, suits_engine
 from .gpus import Gpu
-from .legs import OWN_MEMORY, Feed, Legs, begin_feed, bytes_to_deal, deal, has_more, is_upload
+from .legs import OWN_MEMORY, Feed, begin_feed, bytes_to_deal, deal, has_more, is_upload
 from .ring import RING_SLOTS, SLOT_BYTES, SMALL_SLOT_BYTES, Ring, Slot, await_turn, is_ready
 from .tuning import TUNING
 
@@ -47,6 +47,7 @@ class _StagedCopy(Struct):
     stream: int
     is_upload: bool
     is_via_scratch: bool
+    ends_on_stream: bool  # it leaves its last slots in flight
     is_large: bool  # the host array would not stay in the cache
     feed: Feed
 
@@ -82,25 +83,27 @@ def _merge_flat_legs(legs: Block, count: int) -> int:
 
 
 @helper
-def _pack(legs: Legs) -> None:
+def _pack(slot: Slot) -> None:
     """Few threads are quicker with stores that bypass their caches, which leave nothing there to weave."""
-    streams = (
-        POOL.size < TUNING.weaving_threads and row_bytes(legs.packs[0].layout) >= HOST_TUNING.streaming_width
-    )
-    move(legs.packs[0], legs.count, streams, False, 0 if streams else TUNING.strand_bytes)
+    packs = slot.legs.packs[0]
+    streams = POOL.size < TUNING.many_threads and row_bytes(packs.layout) >= HOST_TUNING.streaming_width
+    move(packs, slot.legs.count, streams, False, 0 if streams else slot.strand_bytes)
 
 
 @helper
 def _start_slot(copy: _StagedCopy, slot: Slot) -> bool:
     """Deal chunks into a free slot, pack them if it is an upload, and queue the GPU's part."""
-    legs, stream = slot.legs, copy.stream
+    legs = slot.legs
     deal(legs, copy.feed, OWN_MEMORY.slot, slot.pinned)
-    if copy.is_upload:
-        _pack(legs)
     gpu_legs = legs.unpacks[0] if copy.is_upload else legs.packs[0]
     count = _merge_flat_legs(gpu_legs, legs.count) if copy.is_via_scratch else legs.count
-    slot.is_in_flight = enqueue(copy.gpu, gpu_legs, count, stream, copy.policy) and ok(
-        driver.cuEventRecord(slot.event, stream), "cuEventRecord"
+    stays_cached = legs.nbytes // POOL.size <= TUNING.cached_share
+    is_woven = stays_cached and suits_engine(gpu_legs, count == 1, copy.policy)
+    slot.strand_bytes = TUNING.strand_bytes if is_woven else 0
+    if copy.is_upload:
+        _pack(slot)
+    slot.is_in_flight = enqueue(copy.gpu, gpu_legs, count, copy.stream, copy.policy) and ok(
+        driver.cuEventRecord(slot.event, copy.stream), "cuEventRecord"
     )
     return slot.is_in_flight != 0
 
@@ -113,13 +116,13 @@ def _free_slot(copy: _StagedCopy, slot: Slot) -> bool:
     slot.is_in_flight = False
     arrived = ok(driver.cuEventSynchronize(slot.event), "cuEventSynchronize")
     if arrived and not copy.is_upload:
-        move(slot.legs.unpacks[0], slot.legs.count, copy.is_large, False, TUNING.strand_bytes)
+        move(slot.legs.unpacks[0], slot.legs.count, copy.is_large, False, slot.strand_bytes)
     return arrived
 
 
 @helper
 def _take_turn(copy: _StagedCopy) -> int:
-    """Copy until the feed is empty or the turn is over. Only an upload leaves slots in flight."""
+    """Copy until the feed is empty or the turn is over."""
     ring, started = copy.ring, 0
     # Pinning takes 0.5 ms a MiB, so small copies keep to the first slot while that is free.
     if not ring.slots[0].is_in_flight or driver.cuEventQuery(ring.slots[0].event) == driver.CUDA_SUCCESS:
@@ -131,7 +134,7 @@ def _take_turn(copy: _StagedCopy) -> int:
         if not (_free_slot(copy, slot) and _start_slot(copy, slot)):
             return FAILED
         ring.next_slot, started = (ring.next_slot + 1) % RING_SLOTS, started + 1
-    for number in range(0 if copy.is_upload else RING_SLOTS):
+    for number in range(0 if copy.ends_on_stream else RING_SLOTS):
         if not _free_slot(copy, ring.slots[(ring.next_slot + number) % RING_SLOTS]):
             return FAILED
     return DONE
@@ -152,14 +155,15 @@ def _abandon_turn(copy: _StagedCopy) -> None:
 def copy_staged(gpu: Gpu, blocks: Block, count: int, stream: int, policy: ExecutionPolicy) -> int:
     """Copy between the host and `gpu`, in one direction, after the work on `stream`.
 
-    On return the host's side is complete, but an upload's last transfers are still on that stream. It
-    declines if there is no memory for the ring.
+    It is complete on return; but an upload to scratch memory, or one whose policy allows it, leaves its last
+    transfers on that stream. It declines if there is no memory for the ring.
     """
     copy, nbytes, ring = local(_StagedCopy), bytes_to_deal(blocks, count), ring_for(gpu, blocks, count)
     copy.gpu, copy.ring, copy.policy, copy.stream = gpu, ring, policy, stream
     copy.is_upload, copy.is_large = is_upload(blocks), nbytes >= HOST_TUNING.streaming_bytes
     on_gpu = side_of(blocks, DST if copy.is_upload else SRC).region
     copy.is_via_scratch = address_of(on_gpu) == address_of(OWN_MEMORY.scratch)
+    copy.ends_on_stream = copy.is_upload and (copy.is_via_scratch or policy.ends_on_stream)
     begin_feed(copy.feed, blocks, count, _load_bytes(nbytes))
 
     outcome = DONE

@@ -4,14 +4,16 @@ from errno import EINVAL
 
 from offload.core.errors import fail
 from offload.core.pages import has_been_readable
-from offload.device.contract import DECLINED, DONE, ELSEWHERE, FAILED, StreamOperations
+from offload.device.contract import DECLINED, DONE, ELSEWHERE, FAILED, StreamIdentity, StreamOperations
 from offload.native import HalfWord, Text, Word, address_of, compiled, helper, libc, local, words
 
 from . import driver
 from .contexts import Context, enter, is_alive, leave, outcome_on_leaving, resolve_stream, retain_primary
 from .copying import copy_overlapping_block
-from .driver import CU_EVENT_DISABLE_TIMING, CU_STREAM_LEGACY, CUDA_ERROR_NOT_READY, ok
+from .driver import CU_EVENT_DISABLE_TIMING, CU_STREAM_LEGACY, CUDA_ERROR_NOT_READY, made, ok
 from .gpus import CACHED_EVENTS, GPUS, Gpu
+
+_LEGACY_SERIAL = -1
 
 
 @helper
@@ -27,36 +29,49 @@ def _outcome_of(result: int, function: Text) -> int:
 
 
 @helper
-def _find_primary(ordinal: Word, handle: int) -> bool:
+def _find_primary(identity: StreamIdentity, handle: int) -> bool:
     """Find the GPU whose primary context this is."""
     for number in range(GPUS.count):
         if GPUS.by_ordinal[number].primary_context.handle == handle:
-            ordinal.value = number
+            identity.ordinal = number
             return True
     context, device = local(Context), local(HalfWord)
     context.handle, context.life = handle, 0
     entered = enter(context)
     if not (entered and leave(entered, ok(driver.cuCtxGetDevice(device), "cuCtxGetDevice"))):
         return False
-    ordinal.value, primary = device.value, GPUS.by_ordinal[device.value].primary_context
+    identity.ordinal, primary = device.value, GPUS.by_ordinal[device.value].primary_context
     template = (
         "the stream is not in the primary context of GPU %ld; "
         "the streams of other contexts, green ones too, are not supported"
     )
-    return retain_primary(primary, ordinal.value) and (
-        primary.handle == handle or fail(EINVAL, template, ordinal.value)
+    return retain_primary(primary, identity.ordinal) and (
+        primary.handle == handle or fail(EINVAL, template, identity.ordinal)
     )
 
 
+@helper
+def _serial_of(stream: int) -> int:
+    """A captured stream is not asked, since NVIDIA does not promise that the capture would survive that."""
+    status, serial = local(HalfWord), local(Word)
+    is_live = (
+        driver.cuStreamIsCapturing(stream, status) == driver.CUDA_SUCCESS
+        and status.value == driver.CU_STREAM_CAPTURE_STATUS_NONE
+    )
+    return made(driver.cuStreamGetId(stream, serial), serial) if is_live else 0
+
+
 @compiled
-def find_stream_owner(ordinal: Word, stream: int) -> int:
-    ordinal.value, context = ELSEWHERE, local(Word)
+def identify_stream(identity: StreamIdentity, stream: int) -> int:
+    identity.ordinal, identity.serial, context = ELSEWHERE, 0, local(Word)
     if stream in (0, CU_STREAM_LEGACY, driver.CU_STREAM_PER_THREAD):
+        identity.serial = 0 if stream == driver.CU_STREAM_PER_THREAD else _LEGACY_SERIAL
         return DONE
     if not has_been_readable(stream):  # a handle is a pointer, and the driver would crash on a wild one
         return fail(EINVAL, "%#lx is not a stream's handle", stream)
     is_found = ok(driver.cuStreamGetCtx(stream, context), "cuStreamGetCtx")
-    return DONE if is_found and _find_primary(ordinal, context.value) else FAILED
+    identity.serial = _serial_of(stream) if is_found and driver.FEATURES.has_ids else 0
+    return DONE if is_found and _find_primary(identity, context.value) else FAILED
 
 
 @compiled
@@ -157,7 +172,7 @@ def _query_event(event: int, ordinal: int, may_wait: bool) -> int:
 
 def stream_operations() -> StreamOperations:
     return StreamOperations(
-        find_owner=address_of(find_stream_owner),
+        identify=address_of(identify_stream),
         find_capture=address_of(_find_capture),
         copy_via_temporary=address_of(copy_overlapping_block),
         query_stream=address_of(_query_stream),

@@ -44,8 +44,8 @@ class _Tuning(Struct):
     # Staging. Each chunk costs 10 us of calls, and the first or the last has no other to overlap with.
     chunks: int = 8
     smallest_chunk: int = 1 * MiB  # less leaves too few threads reading memory that is not cached
-    strand_bytes: int = 8 * KiB
-    weaving_threads: int = 8
+    strand_bytes: int = 8 * KiB  # at 32 KiB the engine loses a quarter, and at 4 KiB the threads do
+    cached_share: int = 384 * KiB  # with more of each slot, a thread's part of the ring overflows its cache
     bus_unit: int = 4  # narrower accesses get half of the bus's speed
     smallest_read: int = 32  # what each item of a transposing upload costs, at least
     bus_tile_item: int = 8  # but tiles of items this wide read the bus well
@@ -53,11 +53,11 @@ class _Tuning(Struct):
 
     # Kernels.
     busy_threads: int = 64 * KiB  # a thread moves several units only once this many have work
+    widest_unit_factor: int = 32  # with loads of 16 bytes, so many more threads are better still
     skewed_below_unit: int = 4
     skewed_width: int = 192  # narrower rows are mostly edge
     many_pages: int = 256  # more are listed in memory, rather than in the parameters of several launches
     pages_per_launch: int = 64 * KiB
-    xx: int = 0
     tile_bytes: int = 16 * KiB
     tile_percent: int = 50  # how full tiles must be to beat the row kernel
 

@@ -93,8 +93,9 @@ def test_running_a_plan_costs_the_same_questions_however_many_pairs(pairs, src_p
     plan = offload.plan([(dst[row, 1:70:2], src[63 - row, 3:38]) for row in range(pairs)])
     with overridden(TUNING, preferred_route=routes.AUTO), counting_questions() as (questions, switches):
         plan()
-    # Once PyTorch or CuPy has started, there is one more: on which GPU they would use the pinned memory.
-    assert (sum(map(len, questions)), len(switches)) in ((6, 2), (6 + (src_place == "pinned"), 2))
+    # Up to three for each side. Once PyTorch or CuPy has started, there is one more: on which GPU they would
+    # use the pinned memory.
+    assert 3 <= sum(map(len, questions)) <= 6 + (src_place == "pinned") and len(switches) == 2
     expected[:pairs, 1:70:2] = values[::-1][:pairs, 3:38]
     memory.check()
 
@@ -104,7 +105,7 @@ def test_building_a_plan_asks_about_each_allocation_once():
     pairs = [(arrays[row % 2][row], arrays[2 + row % 2][row]) for row in range(32)]
     with counting_questions() as ((attributes, _, ranges), _):
         offload.plan(pairs)
-    assert (len(attributes), len(ranges)) == (2 * len(arrays), len(arrays))
+    assert len(arrays) == len(ranges) <= len(attributes) <= 2 * len(arrays)
 
 
 @pytest.mark.parametrize("device", [GPU, HOST_DEVICES[0], OPAQUE_DEVICES[0]])

@@ -246,6 +246,9 @@ class FakeCuda(MemoryCalls, GraphCalls):
         if not stream.work:
             stream.context.streams.remove(stream)
 
+    def _cuStreamGetId(self, handle, out):
+        put(out, handle)  # the fake never reuses one
+
     def _cuStreamGetCtx(self, handle, out):
         context = self._handles[handle].context
         put(out, next(number for number, thing in list(self._handles.items()) if thing is context))

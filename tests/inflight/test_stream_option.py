@@ -96,6 +96,19 @@ def test_operands_are_held_until_the_copy_is_over(stream):
     assert (offload.to_host(dst) == 5).all()
 
 
+def test_a_long_line_lets_go_of_just_those_that_have_ended(stream):
+    dst, sources = filled("gpu", 0), [filled("pinned", n) for n in range(70)]
+    references = [weakref.ref(each) for each in sources]
+    for _ in range(37):
+        offload.copy(dst, sources.pop(0), stream=stream)
+    with stalled(stream):
+        while sources:
+            offload.copy(dst, sources.pop(0), stream=stream)
+        assert eventually(lambda: references[36]() is None)
+        assert [each() is None for each in references] == [n < 37 for n in range(70)]
+    assert eventually(lambda: not any(each() is not None for each in references))
+
+
 def test_the_stream_may_be_destroyed_at_once(stream):
     dst, src, doomed = filled("gpu", 0), filled("pinned", 5), new_stream()
     offload.copy(dst, src, stream=doomed)

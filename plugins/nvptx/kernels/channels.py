@@ -18,9 +18,15 @@ FEWEST_CHANNELS, MOST_CHANNELS = 2, 4
 
 
 @helper
+def has_channel_kernels(unit: int, is_to_planes: bool) -> bool:
+    """Tiles are as quick for wider items. They win sooner towards pixels, where these stores lie apart."""
+    return unit <= (4 if is_to_planes else 1)
+
+
+@helper
 def channel_form(channels: int, is_to_planes: bool) -> int:
     """A kernel's place among those of its unit."""
-    return 2 * (channels - FEWEST_CHANNELS) + is_to_planes
+    return channels - FEWEST_CHANNELS + (0 if is_to_planes else MOST_CHANNELS + 1 - FEWEST_CHANNELS)
 
 
 def _shuffle(k: Emitter, *, unit: int, channels: int, is_to_planes: bool) -> None:
@@ -43,8 +49,9 @@ CHANNEL_KERNELS = {
             functools.partial(_shuffle, unit=unit, channels=channels, is_to_planes=is_to_planes),
             parameter_bytes=ctypes.sizeof(TileShape),
         )
+        for is_to_planes in (True, False)
         for channels in range(FEWEST_CHANNELS, MOST_CHANNELS + 1)
-        for is_to_planes in (False, True)
+        if has_channel_kernels(unit, is_to_planes)
     ]
     for unit in UNITS
 }
