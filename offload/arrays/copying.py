@@ -25,11 +25,11 @@ from ..interop.destinations import (
 from ..interop.dtypes import PLAIN_VALUES, ItemType, as_items
 from ..interop.operand import Described, Operand, byte_pairs
 from ..interop.readers import NotAnArrayError, describe
-from ..interop.streams import stream_handle
+from ..interop.streams import read_stream_quickly
 from ..interop.tensors import increment_version, is_plain_tensor
 from ..interop.views import may_be_temporary, read_plain_array, read_view
 from ..native import Object, at, builtin, compiled, local, with_gil
-from ..native.cpython import Py_BuildValue, Py_DecRef, PyLong_FromLongLong, release_gil, restore_gil
+from ..native.cpython import Py_DecRef, PyLong_FromLongLong, PyTuple_Pack, release_gil, restore_gil
 from ..transfer.views import View, view_bytes
 from .awaiting import before_reading
 from .plans import Plan, run_plan
@@ -69,8 +69,11 @@ _copy_plain = with_gil(_copy_plain_arrays)
 
 
 @adapter_with_tasks
-def _start_plain(dst: Object, src: Object, stream: Object, handle: int) -> Object:
-    """`copy` with a stream, in one call. Returns None; or a true value, and the general way copies or raises."""
+def _start_plain(dst: Object, src: Object, stream: Object) -> Object:
+    """`copy` with a stream, in one call. Returns None; or a true value, for the general way to take over."""
+    handle = read_stream_quickly(stream)
+    if handle < 0:
+        return PyLong_FromLongLong(DECLINED)
     taken = take_task("copy")
     if not taken:
         return 0
@@ -78,7 +81,7 @@ def _start_plain(dst: Object, src: Object, stream: Object, handle: int) -> Objec
     if _copy_plain_arrays(dst, src, at(ExecutionPolicy, taken)) != DONE:
         give_task_back(task)
         return PyLong_FromLongLong(DECLINED)
-    owner, operands = task.python_object, Py_BuildValue("OO", dst, src)
+    owner, operands = task.python_object, PyTuple_Pack(2, dst, src)
     result = operands and start_task(task, stream, handle, operands)
     Py_DecRef(operands)
     Py_DecRef(owner)
@@ -133,7 +136,7 @@ def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
     device fails.
     """
     if stream is not None:
-        if _start_plain(dst, src, stream, stream_handle("copy", stream)):
+        if _start_plain(dst, src, stream):
             task = new_task(b"copy")
             start(stream, task, is_temporary(dst), copy_arrays(dst, src, task))
         return

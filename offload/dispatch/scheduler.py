@@ -264,7 +264,8 @@ def _is_trivial(scheduler: Scheduler, task: Task) -> bool:
 @helper
 def _start_at_once(scheduler: Scheduler, task: Task) -> int:
     """The Task's next state; WAITING if it cannot start without a wait."""
-    if not is_empty(scheduler.backlog) or atomic_load(task.failures.code) or find_blocker(task) != FINISHED:
+    has_backlog = not (scheduler.is_callers_stream or is_empty(scheduler.backlog))
+    if has_backlog or atomic_load(task.failures.code) or find_blocker(task) != FINISHED:
         return WAITING
     if _is_trivial(scheduler, task):
         return _start(scheduler, task, SUBMITTER)

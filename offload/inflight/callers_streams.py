@@ -20,6 +20,7 @@ from ..native.cpython import (
     Py_DecRef,
     PyObject_CallFunction,
     PyTuple_GetItem,
+    PyTuple_Pack,
     consume_int,
     tuple_int,
 )
@@ -146,7 +147,7 @@ def start_task(task: DetachedTask, stream: Object, handle: int, operands: Object
     if has_tensors(operands):
         held = Py_BuildValue("OON", operands, stream, _protect_tensors(task, stream, operands))
     else:
-        held = Py_BuildValue("OO", operands, stream)
+        held = PyTuple_Pack(2, operands, stream)
     if not held:
         return 0
     state = submit_detached(task, held)

@@ -8,12 +8,25 @@ from collections.abc import Callable
 from typing import Any
 
 from ..dispatch import current_streams
+from ..native import Object, Struct, at, helper, static
+from ..native.cpython import PyDict_GetItem, PyErr_Clear, PyLong_AsLong, PyObject, int_attribute
 from .tensors import current_stream_function
 
 _STREAM_ATTRIBUTES = ("cuda_stream", "ptr", "handle")  # PyTorch's, CuPy's and numba's
 _EVENT_ATTRIBUTES = ("cuda_event", "event_id", "ptr", "handle")  # PyTorch has two kinds
 # For the classes of stream seen so far whose handle is a plain attribute, which is the quickest way to it.
 _plain_attributes: dict[type, str] = {}
+
+
+class _Known(Struct):
+    """The addresses of Python objects."""
+
+    plain_attributes: int
+    int_class: int
+
+
+_KNOWN = static(_Known)
+_KNOWN.plain_attributes, _KNOWN.int_class = id(_plain_attributes), id(int)
 
 
 def _as_handle(handle: Any) -> int | None:
@@ -28,28 +41,31 @@ def _as_handle(handle: Any) -> int | None:
 
 
 def stream_handle(operation: str, stream: Any) -> int:
-    if name := _plain_attributes.get(type(stream)):
-        return getattr(stream, name)  # type: ignore[no-any-return]
-    if type(stream) is int:
-        return stream
     name = next((name for name in _STREAM_ATTRIBUTES if hasattr(stream, name)), None)
     given = getattr(stream, name) if name else stream
     if hasattr(stream, "__cuda_stream__"):
-        handle = int(stream.__cuda_stream__()[1])
-        if (
-            name
-            and type(given) is int
-            and given == handle
-            and type(stream).__module__.startswith(("torch", "cupy"))
-        ):
-            _plain_attributes[type(stream)] = name
-        return handle
-    found = None if getattr(stream, "shape", ()) else _as_handle(given)
-    if found is None:
+        handle: int | None = int(stream.__cuda_stream__()[1])
+    else:
+        handle = None if getattr(stream, "shape", ()) else _as_handle(given)
+    if handle is None:
         raise TypeError(
             f"{operation}: {stream!r} is not a numba, CuPy or PyTorch stream, nor a stream's handle"
         )
-    return found
+    if name and type(given) is int and type(stream).__module__.partition(".")[0] in ("torch", "cupy"):
+        _plain_attributes[type(stream)] = sys.intern(name)
+    return handle
+
+
+@helper
+def read_stream_quickly(stream: Object) -> int:
+    """`stream_handle`, for an `int` or a class that that has seen; else a negative number."""
+    name = PyDict_GetItem(_KNOWN.plain_attributes, at(PyObject, stream).type)
+    handle = int_attribute(stream, name) if name else -1
+    if at(PyObject, stream).type == _KNOWN.int_class:
+        handle = PyLong_AsLong(stream)
+    if handle < 0:
+        PyErr_Clear()
+    return handle
 
 
 def event_handle(event: Any) -> int | None:

@@ -16,7 +16,7 @@ from ..native.cpython import (
     Py_DecRef,
     PyArrayDescr,
     PyArrayObject,
-    PyLong_AsLongLong,
+    PyLong_AsLong,
     PyObject,
     PyObject_GetAttr,
     PyTuple_GetItem,
@@ -111,7 +111,7 @@ def read_view(view: View, described: Object) -> None:
 def read_pointer(view: View, pointer: Object) -> None:
     """Read a result of `readers.as_pointer`."""
     if is_int(pointer):
-        view.address, view.stream, view.is_writable, view.is_bare = PyLong_AsLongLong(pointer), 0, True, True
+        view.address, view.stream, view.is_writable, view.is_bare = PyLong_AsLong(pointer), 0, True, True
     else:
         read_view(view, pointer)
 

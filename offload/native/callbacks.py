@@ -25,7 +25,7 @@ from .cpython import (
     PyErr_WriteUnraisable,
     PyGILState_Ensure,
     PyGILState_Release,
-    PyLong_AsLongLong,
+    PyLong_AsLong,
     PyObject_CallFunction,
 )
 from .functions import address_of, compiled, helper, runs_through
@@ -94,7 +94,7 @@ def call_python(function: int, if_failed: int, count: int, first: int, second: i
         if count == 1
         else PyObject_CallFunction(function, "LL", first, second)
     )
-    result = PyLong_AsLongLong(answer) if answer else if_failed
+    result = PyLong_AsLong(answer) if answer else if_failed
     if not answer:
         held = hold_exception(held)
     Py_DecRef(answer)

@@ -30,9 +30,10 @@ PyEval_SaveThread = external("PyEval_SaveThread")
 PyGILState_Ensure = external("PyGILState_Ensure", returns_int=True)
 PyGILState_GetThisThreadState = external("PyGILState_GetThisThreadState")
 PyGILState_Release = external("PyGILState_Release")
+PyDict_GetItem = external("PyDict_GetItem")
 PyList_Append = external("PyList_Append", returns_int=True)
 PyList_New = external("PyList_New")
-PyLong_AsLongLong = external("PyLong_AsLongLong")
+PyLong_AsLong = external("PyLong_AsLong")
 PyLong_FromLongLong = external("PyLong_FromLongLong")
 PyNumber_AsSsize_t = external("PyNumber_AsSsize_t")
 PyObject_CallFunction = external("PyObject_CallFunction", fixed=2)
@@ -45,6 +46,7 @@ PyThreadState_GetUnchecked = external(
     "PyThreadState_GetUnchecked" if sys.version_info >= (3, 13) else "_PyThreadState_UncheckedGet"
 )
 PyTuple_GetItem = external("PyTuple_GetItem")
+PyTuple_Pack = external("PyTuple_Pack", fixed=1)
 PyTuple_Size = external("PyTuple_Size")
 PyType_GetFlags = external("PyType_GetFlags")
 PyType_IsSubtype = external("PyType_IsSubtype", returns_int=True)
@@ -151,13 +153,13 @@ def is_tuple(instance: Object) -> bool:
 @helper
 def tuple_int(items: Object, index: int) -> int:
     """An item of a tuple, which must be an integer that fits in a word."""
-    return PyLong_AsLongLong(PyTuple_GetItem(items, index))
+    return PyLong_AsLong(PyTuple_GetItem(items, index))
 
 
 @helper
 def consume_int(integer: Object) -> int:
     """The value of a call's result, whose reference it drops; -1 if the call raised."""
-    value = PyLong_AsLongLong(integer) if integer else -1
+    value = PyLong_AsLong(integer) if integer else -1
     Py_DecRef(integer)
     return value
 

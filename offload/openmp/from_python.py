@@ -29,7 +29,7 @@ from ..native.cpython import (
     Py_DecRef,
     PyErr_Clear,
     PyErr_Occurred,
-    PyLong_AsLongLong,
+    PyLong_AsLong,
     PySequence_GetItem,
     PySequence_Size,
     release_gil,
@@ -47,7 +47,7 @@ def must_raise(error: int) -> bool:
 @helper
 def _read_integer(integer: Object) -> int:
     """OpenMP's routines report a bad argument by their result, so Python's exception is dropped."""
-    value = PyLong_AsLongLong(integer) if integer else -1
+    value = PyLong_AsLong(integer) if integer else -1
     if value == -1 and PyErr_Occurred():
         PyErr_Clear()
         return UNREADABLE

@@ -15,6 +15,7 @@ from . import driver
 from .driver import CU_STREAM_LEGACY, CUDA_SUCCESS, ok
 
 _NOT_ENTERED = -1
+_WAS_PUSHED = 1 << 8  # in what `enter` returns; the rest is the caller's capture mode, plus one
 
 
 class Context(Struct):
@@ -70,12 +71,14 @@ def _exchange_capture_mode(mode: HalfWord) -> bool:
 @compiled
 def enter(context: Context) -> int:
     """Make the context current on this thread. Returns what `leave` takes, or 0 on failure."""
-    mode = local(HalfWord)
+    mode, current = local(HalfWord), local(Word)
     mode.value = driver.CU_STREAM_CAPTURE_MODE_RELAXED
     if not (is_alive(context) and _exchange_capture_mode(mode)):
         return 0
-    if ok(driver.cuCtxPushCurrent(context.handle), "cuCtxPushCurrent"):
+    if driver.cuCtxGetCurrent(current) == CUDA_SUCCESS and current.value == context.handle:
         return mode.value + 1
+    if ok(driver.cuCtxPushCurrent(context.handle), "cuCtxPushCurrent"):
+        return mode.value + 1 | _WAS_PUSHED
     driver.cuThreadExchangeStreamCaptureMode(mode)
     return 0
 
@@ -83,8 +86,11 @@ def enter(context: Context) -> int:
 @compiled
 def leave(entered: int, succeeded: bool) -> bool:
     """Give the caller its own context and mode back. An earlier failure stays the one that is reported."""
-    mode, result = local(HalfWord), driver.cuCtxPopCurrent(local(Word))
-    mode.value = entered - 1
+    mode, result = (
+        local(HalfWord),
+        driver.cuCtxPopCurrent(local(Word)) if entered & _WAS_PUSHED else CUDA_SUCCESS,
+    )
+    mode.value = (entered & ~_WAS_PUSHED) - 1
     driver.cuThreadExchangeStreamCaptureMode(mode)
     return succeeded and ok(result, "cuCtxPopCurrent")
 

@@ -81,7 +81,7 @@ def counting_questions():
     with contextlib.ExitStack() as stack:
         yield (
             [stack.enter_context(intercepted(symbol)) for symbol in symbols],
-            stack.enter_context(intercepted("cuCtxPushCurrent_v2")),
+            stack.enter_context(intercepted("cuCtxGetCurrent")),
         )
 
 

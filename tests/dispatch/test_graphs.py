@@ -231,6 +231,7 @@ def test_a_pytorch_graph(names_stream, rows, torch_on_gpu):
 def test_a_cupy_graph(names_stream, non_blocking, cupy):
     given, result, there = filled("pinned", 0), filled("pinned", 0), cupy.zeros((40, 100), "i4")
     there += 0
+    cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=non_blocking) as stream:
         options = {"stream": stream} if names_stream else {}
         stream.begin_capture()

@@ -231,7 +231,7 @@ def test_each_call_fails_in_turn(job, dst_place, src_place, route, tiny_threshol
                     failed[symbol] += 1
             gc.collect()
             offload.trim()
-    assert failed["cuCtxPushCurrent"] > 0
+    assert failed["cuCtxGetCurrent"] > 0
     assert calls.balance <= (job is pages)  # a list of pages that may be in use brings the next into being
 
 

@@ -103,21 +103,21 @@ def test_kernels_serve_when_the_driver_refuses(dst_place, src_place, symbol, tin
 
 
 def test_scratch_memory_is_bounded_and_no_stream_waits_for_it():
-    memory, dst, expected = mirrored_array("gpu", (2048, 2048), "u1")
-    _, src, values = mirrored_array("pinned", (2048, 2048), "u1")
+    memory, dst, expected = mirrored_array("gpu", (256, 512), "u1")
+    _, src, values = mirrored_array("pinned", (512, 256), "u1")
     stuck, streams = new_stream(), [new_stream() for _ in range(2)]
     other = offload.empty(dst.shape, "u1", device=GPU)
     offload.copy(other.T, src, stream=stuck)
     with (
-        overridden(TUNING, scratch_bytes=MiB),
+        overridden(TUNING, scratch_bytes=1 << 15),
         intercepted("cuMemAllocFromPoolAsync") as calls,
         stalled(stuck),
     ):
         offload.copy(other.T, src, stream=stuck)
-        for half, stream in zip((np.s_[:1024], np.s_[1024:]), streams, strict=True):
+        for half, stream in zip((np.s_[:256], np.s_[256:]), streams, strict=True):
             offload.copy(dst.T[half], src[half], stream=stream)
             assert cuda("cuStreamSynchronize", stream) == 0
-    assert [call[1] for call in calls] == [MiB] * 3 and offload.to_host(other[0, 0]) == values[0, 0]
+    assert [call[1] for call in calls] == [1 << 15] * 3 and offload.to_host(other[0, 0]) == values[0, 0]
     expected[...] = values.T
     memory.check()
 
