@@ -60,6 +60,7 @@ def tiny_thresholds():
         "wasteful_bytes": 64,
         "many_pages": 5,
         "pages_per_launch": 6,
+        "uploaded_pages_bytes": 200,
         "tile_bytes": 0,
         "many_threads": 2,
         "narrow_rows": 20,

@@ -27,6 +27,7 @@ from .kernels.rows import (
 )
 from .kernels.tiles import TILE_FORMS, TileShape
 from .kinds import DEVICE, DEVICE_UNMAPPED, PINNED_IN_PIECES, farther_kind
+from .memory_pool import allocate_on_stream, free_on_stream
 from .modules import load_optional_kernels
 from .page_lists import PAGE_LIST_BYTES, PageList, give_page_list_back, take_page_list
 from .shapes import first_tile_kernel, shape_fill, shape_pages, shape_rows, shape_tiles, unit_for
@@ -84,28 +85,43 @@ def _launch_tiles(gpu: Gpu, chunk: BlockBuilder, first_kernel: int, stream: int)
 
 
 @helper
-def _list_pages(listed: PagedSide, block: Block, side: int, pinned: int) -> None:
-    """Put a side's positions in pinned memory, where the GPU can read them."""
+def _list_pages(listed: PagedSide, block: Block, side: int, pinned: int, where_read: int) -> int:
+    """Put a side's positions in pinned memory. Returns how many bytes they take."""
     last, positions = block.layout.axes[block.layout.rank - 1], side_of(block, side).pages
     listed.first, listed.stride = side_of(block, side).address, stride(last, side)
-    listed.is_listed, listed.index = positions != 0, pinned
-    if positions:
-        move_bytes(pinned, positions, 8 * last.extent)
+    listed.is_listed, listed.index = positions != 0, where_read
+    nbytes = 8 * last.extent if positions else 0
+    move_bytes(pinned, positions, nbytes)
+    return nbytes
+
+
+@helper
+def _launch_pages(gpu: Gpu, chunk: BlockBuilder, pinned: int, on_gpu: int, stream: int) -> bool:
+    parameter, where_read = local(PagedBlock), on_gpu or pinned
+    nbytes = _list_pages(parameter.dst, chunk.block, DST, pinned, where_read)
+    nbytes += _list_pages(parameter.src, chunk.block, SRC, pinned + nbytes, where_read + nbytes)
+    if on_gpu and not ok(driver.cuMemcpyAsync(on_gpu, pinned, nbytes, stream), "cuMemcpyAsync"):
+        return False
+    shape_pages(parameter, chunk)
+    kernel, thread_blocks = gpu.optional_kernels[PAGES_KERNEL_NUMBER], ceil_div(parameter.threads, THREADS)
+    return _launch(kernel, thread_blocks, 1, address_of(parameter), stream)
 
 
 @helper
 def _try_pages(gpu: Gpu, chunk: BlockBuilder, stream: int, may_wait: bool) -> int:
-    """Launch the `pages` kernel, unless there is no free list for the positions."""
+    """Launch the `pages` kernel, unless there is no free list for the positions.
+
+    Each warp reads its page's positions. Across the bus that would dominate a large copy, which therefore
+    uploads them first.
+    """
     found = take_page_list(gpu.page_lists, stream, may_wait)
     if not found:
         return DECLINED
-    page_list, parameter = at(PageList, found), local(PagedBlock)
-    _list_pages(parameter.dst, chunk.block, DST, page_list.pinned)
-    _list_pages(parameter.src, chunk.block, SRC, page_list.pinned + PAGE_LIST_BYTES // 2)
-    shape_pages(parameter, chunk)
-    kernel, thread_blocks = gpu.optional_kernels[PAGES_KERNEL_NUMBER], ceil_div(parameter.threads, THREADS)
-    is_launched = _launch(kernel, thread_blocks, 1, address_of(parameter), stream)
-    return DONE if give_page_list_back(page_list, stream, is_launched) else FAILED
+    is_large, page_list = byte_count(chunk.layout) >= TUNING.uploaded_pages_bytes, at(PageList, found)
+    on_gpu = allocate_on_stream(gpu, PAGE_LIST_BYTES, stream) if is_large else 0
+    is_launched = _launch_pages(gpu, chunk, page_list.pinned, on_gpu, stream)
+    outcome = DONE if give_page_list_back(page_list, stream, is_launched) else FAILED
+    return free_on_stream(on_gpu, stream, outcome) if on_gpu else outcome
 
 
 class NextLaunch(Struct):

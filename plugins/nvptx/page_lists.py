@@ -67,7 +67,7 @@ def take_page_list(page_lists: PageLists, stream: int, may_wait: bool) -> int:
 def give_page_list_back(page_list: PageList, stream: int, is_launched: bool) -> bool:
     """Whether the launch and this both succeeded."""
     is_guarded = is_launched and ok(driver.cuEventRecord(page_list.event, stream), "cuEventRecord")
-    if is_launched and not is_guarded:
+    if not is_guarded:
         driver.cuStreamSynchronize(stream)
     atomic_store(page_list.is_taken, 0)
     return is_guarded

@@ -27,9 +27,9 @@ from . import driver, freeing, routes
 from .contexts import Context, adopt, call_in, is_alive, make_in, require_in, retain_primary
 from .copying import copy_blocks
 from .gpus import GPUS, MAX_GPUS
+from .memory_pool import create_pool
 from .modules import load_rows_kernels, load_trickle_kernels
 from .pointers import Attributes, find_user, memory_operations, read_attributes
-from .scratch import create_pool
 from .streams import identify_stream, stream_operations
 from .tuning import TUNING
 

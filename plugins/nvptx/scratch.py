@@ -2,63 +2,25 @@
 
     host array <-- copy engine, or staging --> scratch memory <-- kernel --> device array
 
-The pieces are large, since each kernel may have to wait for one of the caller's. Scratch memory comes from a
-bounded pool of the driver's stream-ordered allocator, so no call here waits, and no stream for another.
+The pieces are large, since each kernel may have to wait for one of the caller's.
 """
 
-import contextlib
-
-from offload.core.errors import OffloadError
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
-from offload.hostcopy.tuning import MiB
-from offload.native import Word, address_of, at, compiled, helper, libc, local, size_of
+from offload.native import at, compiled, helper, libc, local, size_of
 from offload.transfer.blocks import Block
 from offload.transfer.builder import BlockBuilder
 from offload.transfer.chunks import via_buffer
 from offload.transfer.layouts import packed_size
 
-from . import driver
-from .contexts import make_in, require_in
-from .driver import made, ok
 from .engine import enqueue
 from .gpus import Gpu
 from .launch import launch_kernels, prepare_kernels
 from .legs import OWN_MEMORY, Feed, Legs, begin_feed, bytes_to_deal, deal, has_more, is_upload
+from .memory_pool import allocate_on_stream, free_on_stream
 from .staging import copy_staged
 from .tuning import TUNING
 
-POOL_BYTES = 192 * MiB  # with the rings' 40 MiB and the page lists' 16, staging stays below 256
 _TRIES = 3  # for scratch memory, each for half as much as the last
-
-
-def create_pool(gpu: Gpu, ordinal: int) -> None:
-    """Without a pool, which takes a driver for CUDA 12.2, kernels cross the bus."""
-    properties = driver.CUmemPoolProps(driver.CU_MEM_ALLOCATION_TYPE_PINNED, max_size=POOL_BYTES)
-    properties.location.type, properties.location.id = driver.CU_MEM_LOCATION_TYPE_DEVICE, ordinal
-    settings = {
-        driver.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD: Word(POOL_BYTES),
-        # It would make one caller's stream wait for another's kernels, to take over its memory.
-        driver.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES: Word(0),
-    }
-    with contextlib.suppress(OffloadError):
-        pool = make_in(gpu.context, driver.cuMemPoolCreate, properties)
-        for attribute, value in settings.items():
-            require_in(gpu.context, driver.cuMemPoolSetAttribute, pool, attribute, address_of(value))
-        gpu.scratch_pool = pool
-
-
-@helper
-def _allocate(gpu: Gpu, nbytes: int, stream: int) -> int:
-    new = local(Word)
-    return gpu.scratch_pool and made(
-        driver.cuMemAllocFromPoolAsync(new, nbytes, gpu.scratch_pool, stream), new
-    )
-
-
-@helper
-def _free(scratch: int, stream: int, outcome: int) -> int:
-    result = driver.cuMemFreeAsync(scratch, stream)
-    return outcome if outcome == FAILED or ok(result, "cuMemFreeAsync") else FAILED
 
 
 @helper
@@ -83,7 +45,7 @@ def copy_via_scratch(
     """Start Blocks that cross the bus in one direction. It declines if memory is short."""
     nbytes, scratch = min(bytes_to_deal(blocks, count), TUNING.scratch_bytes), 0
     for _ in range(_TRIES):
-        scratch = scratch or _allocate(gpu, nbytes, stream)
+        scratch = scratch or allocate_on_stream(gpu, nbytes, stream)
         nbytes = nbytes if scratch else nbytes // 2
     if not scratch:
         return DECLINED
@@ -94,17 +56,17 @@ def copy_via_scratch(
         deal(at(Legs, legs), feed, OWN_MEMORY.scratch, scratch)
         outcome = _copy_piece(gpu, at(Legs, legs), stream, policy, is_staged)
     libc.free(legs)
-    return _free(scratch, stream, outcome)
+    return free_on_stream(scratch, stream, outcome)
 
 
 @helper
 def copy_via_temporary(gpu: Gpu, block: Block, stream: int, policy: ExecutionPolicy) -> int:
     """Read all of the source first. The graph owns the temporary, so the pool does not bound it."""
-    temporary = _allocate(gpu, packed_size(block.layout), stream)
+    temporary = allocate_on_stream(gpu, packed_size(block.layout), stream)
     if not temporary:
         return DECLINED
     pack, unpack = local(BlockBuilder), local(BlockBuilder)
     via_buffer(pack, unpack, block, OWN_MEMORY.scratch, temporary)
     prepare_kernels(gpu, pack.block, 1)
     is_started = enqueue(gpu, pack.block, 1, stream, policy) and enqueue(gpu, unpack.block, 1, stream, policy)
-    return _free(temporary, stream, DONE if is_started else FAILED)
+    return free_on_stream(temporary, stream, DONE if is_started else FAILED)

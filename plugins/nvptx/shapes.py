@@ -6,7 +6,7 @@ from offload.transfer.builder import BlockBuilder, normalise, swap_axes
 from offload.transfer.layouts import DST, SRC, Axis, byte_count, ceil_div, row_bytes, stride
 
 from .kernels import GROUP_STARTS
-from .kernels.axes import THREADS, GridAxis
+from .kernels.axes import THREADS, UNITS, GridAxis
 from .kernels.channels import CHANNEL_WORD, FEWEST_CHANNELS, MOST_CHANNELS, channel_form, has_channel_kernels
 from .kernels.rows import (
     FILL_WORD,

@@ -73,8 +73,9 @@ def _merge_flat_legs(legs: Block, count: int) -> int:
     merged = 1
     for number in range(1, count):
         leg = legs[number]
-        if leg.dst.address - last.dst.address == leg.src.address - last.src.address:
-            last.layout.axes[0].extent = leg.dst.address - last.dst.address + row_bytes(leg.layout)
+        distance = leg.dst.address - last.dst.address
+        if leg.layout.rank == last.layout.rank == 1 and leg.src.address - last.src.address == distance:
+            last.layout.axes[0].extent = distance + row_bytes(leg.layout)
         else:
             last = legs[merged]
             copy_struct(last, leg)

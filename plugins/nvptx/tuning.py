@@ -58,6 +58,7 @@ class _Tuning(Struct):
     skewed_width: int = 192  # narrower rows are mostly edge
     many_pages: int = 256  # more are listed in memory, rather than in the parameters of several launches
     pages_per_launch: int = 64 * KiB
+    uploaded_pages_bytes: int = 16 * MiB  # from here on, their list is read from the GPU's own memory
     tile_bytes: int = 16 * KiB
     tile_percent: int = 50  # how full tiles must be to beat the row kernel
 
