@@ -6,6 +6,7 @@ already cover parts of its array, and locks the gaps as new pieces. A piece last
 
 import bisect
 import collections
+import contextlib
 import operator
 import os
 import queue
@@ -49,10 +50,10 @@ class _Piece:
         memory, nbytes = self.target.memory, self.stop - self.start
         assert memory
         if memory.reachable_end(self.start) == self.stop:  # Ctrl-C may have come before it was locked
-            before_handing_over(
-                "pin", Operand(self.start, (nbytes,), (1,), 1, HOST, 0, True, np.dtype("u1"), None)
-            )
-            await_all_work("pin", self.target.number)
+            pinned = Operand(self.start, (nbytes,), (1,), 1, HOST, 0, True, np.dtype("u1"), None)
+            with contextlib.suppress(OffloadError):  # the array may be freed next, so it must not stay locked
+                before_handing_over("pin", pinned)
+                await_all_work("pin", self.target.number)
             memory.unpin(self.target.ordinal, self.start)
 
 

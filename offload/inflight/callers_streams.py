@@ -12,7 +12,7 @@ from ..device.events import has_streams
 from ..device.registry import MAX_DEVICES, Target
 from ..dispatch.tasks import BROKEN
 from ..interop.destinations import temporary_error
-from ..interop.storages import has_tensors, is_pooled_stream, protect, torch_stream
+from ..interop.storages import has_tensors, has_tensors_on, is_pooled_stream, protect, torch_stream
 from ..interop.streams import stream_handle
 from ..native import Object, Struct, call, compiled, helper, libc, size_of, static, with_gil
 from ..native.cpython import (
@@ -130,6 +130,8 @@ def _protect_tensors(task: DetachedTask, stream: Object, operands: Object) -> Ob
     device = task.scheduler.device
     if is_pooled_stream(stream, device):
         return protect(as_plain_task(task), operands, device, stream)
+    if not has_tensors_on(operands, device):
+        return protect(as_plain_task(task), operands, device, 0)
     shadow = PyObject_CallFunction(_FUNCTIONS.shadow_for, "L", device)
     if not shadow:
         return 0

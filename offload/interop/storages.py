@@ -104,11 +104,25 @@ def has_tensors(operands: Object) -> bool:
 
 
 @helper
+def _is_on(tensor: Object, device: int) -> bool:
+    """For a GPU, whose ordinal is its number."""
+    return consume_int(PyObject_CallMethodObjArgs(tensor, _OBJECTS.get_device, 0)) == device
+
+
+@compiled
+def has_tensors_on(operands: Object, device: int) -> bool:
+    """Ask this before `torch_stream`, which starts CUDA in PyTorch, and fails in a build without it."""
+    for number in range(PyTuple_Size(operands)):
+        tensor = _tensor_in(operands, number)
+        if tensor and _is_on(tensor, device):
+            return True
+    return False
+
+
+@helper
 def _protect_tensor(task: Task, tensor: Object, device: int, stream: Object) -> bool:
-    is_recorded = (
-        stream != 0 and consume_int(PyObject_CallMethodObjArgs(tensor, _OBJECTS.get_device, 0)) == device
-    )
-    if is_recorded:  # a GPU's ordinal is its number
+    is_recorded = stream != 0 and _is_on(tensor, device)
+    if is_recorded:
         Py_DecRef(PyObject_CallMethodObjArgs(tensor, _OBJECTS.record_stream, stream, 0))
     if TORCH.impl_word and not (
         add_guard(task, storage_of(tensor) + _DATA, is_recorded)

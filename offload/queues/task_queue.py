@@ -33,12 +33,14 @@ from ..dispatch.workers import Backlog
 from ..inflight import reaper
 from ..inflight.failures import FailureGroup
 from ..inflight.spare_streams import OwnStream, is_in_capture
-from ..interop.storages import has_tensors, protect, torch_stream
+from ..interop.storages import has_tensors, has_tensors_on, protect, torch_stream
 from ..interop.streams import event_handle
 from ..native import as_method, with_gil, without_gil
 
 _add_dependency = with_gil(add_dependency)
-_has_tensors, _protect = with_gil(has_tensors), with_gil(protect)
+_has_tensors = with_gil(has_tensors)
+_has_tensors_on = with_gil(has_tensors_on)
+_protect = with_gil(protect)
 _retire_task = with_gil(retire_task)
 _release_task = with_gil(release_task)
 _initialise_task = with_gil(initialise_task, undone_by=_release_task)
@@ -154,14 +156,13 @@ class TaskQueue:
         _queues.add(weakref.ref(self, _queues.discard))
 
     def _protect(self, task: Task, operands: tuple[object, ...]) -> object:
-        device, stream = self._target.number, self._own_stream.handle() if self._target.streams else 0
+        device = self._target.number
+        if not (self._target.streams and _has_tensors_on(operands, device)):
+            return _protect(task, operands, device)
+        stream = self._own_stream.handle()
         if self._is_on_callers_stream:  # its owner may destroy it, so PyTorch is told of ours instead
             self.scheduler.shadow_stream = stream
-        return (
-            _protect(task, operands, device, torch_stream(stream, device))
-            if stream
-            else _protect(task, operands, device)
-        )
+        return _protect(task, operands, device, torch_stream(stream, device))
 
     def _follow_other_thread(self, event: Event) -> object:
         """The handle of the per-thread default stream means another stream on each thread."""

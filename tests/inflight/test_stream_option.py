@@ -1,6 +1,8 @@
 """`stream=`: ordered on that stream alone, with no wait where the memory allows, and holding its operands."""
 
 import gc
+import itertools
+import sys
 import threading
 import weakref
 
@@ -13,6 +15,7 @@ from machine import GPU, PLACES, cuda, intercepted, needs_gpu
 
 import offload
 from offload.inflight import reaper
+from offload.native.cpython import TEMPORARY_REFERENCES
 
 DIRECTIONS = [("gpu", "pinned"), ("pinned", "gpu"), ("gpu", "gpu")]
 
@@ -188,3 +191,61 @@ def test_a_storage_that_is_resized_keeps_its_bytes_for_the_copy(is_handle, torch
     others = [torch.full((64, 300), 9, dtype=torch.int32, device="cuda") for _ in range(8)]
     side.synchronize()
     assert (result == 5).all() and others
+
+
+def test_no_reference_is_lost_or_kept(torch_on_gpu, cupy, stream):
+    ours, pinned, side = filled("gpu", 0), filled("pinned", 1), torch_on_gpu.cuda.Stream()
+    arrays = ours, pinned, torch_on_gpu.from_dlpack(filled("gpu", 0)), cupy.asarray(filled("gpu", 0))
+
+    def references_after(rounds):
+        for _ in range(rounds):
+            for dst, src in itertools.permutations(arrays, 2):
+                offload.copy(dst, src, stream=side)
+                with pytest.raises(ValueError, match="shape"):
+                    offload.copy(dst, src[:3], stream=side)
+                with pytest.raises(ValueError, match="handle"):
+                    offload.copy(dst, src, stream=0x5000)
+        reaper.finish_everything()
+        gc.collect()
+        return [sys.getrefcount(each) for each in (*arrays, side)]
+
+    assert references_after(1) == references_after(4)
+
+
+@pytest.mark.skipif(not TEMPORARY_REFERENCES, reason="a temporary cannot be told from a variable")
+def test_a_temporary_destination_is_refused(stream):
+    host, src = np.zeros((64, 300), "i4"), filled("gpu", 1)
+    for call in (
+        lambda: offload.copy(host[[0, 2]], src[:2], stream=stream),
+        lambda: offload.fill(host[[0, 2]], 1, stream=stream),
+        lambda: offload.copy_indexed(host[[0, 2]], src, src_index=[4, 1], stream=stream),
+    ):
+        with pytest.raises(ValueError, match="temporary"):
+            call()
+
+
+def test_exit_waits_for_the_copies(run_python):
+    script = """
+        import atexit
+        atexit.register(lambda: print(result.sum()))  # before offload's, so it runs after
+        import machine, gates, numpy as np, offload
+        result, stream = offload.empty(5, "i4", kind="pinned"), gates.new_stream()
+        src = offload.to_device(np.ones(5, "i4"))
+        offload.copy(result, src, stream=stream)
+    """
+    assert run_python(script) == "5"
+
+
+def test_host_tensors_do_not_start_cuda_in_pytorch(run_python):
+    pytest.importorskip("torch")
+    script = """
+        import machine, gates, offload, torch
+        there, first, second = offload.empty(5, "f4"), torch.zeros(5), torch.zeros(5)
+        with offload.Queue() as queue:
+            queue.copy(there, torch.ones(5))
+            queue.copy(first, there)
+        with offload.pin(second):
+            offload.copy(second, there, stream=gates.new_stream())
+        print(int(first.sum() + second.sum()), torch.cuda.is_initialized())
+    """
+    assert run_python(script) == "10 False"
