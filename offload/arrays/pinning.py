@@ -61,9 +61,8 @@ class _Table:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.pieces: list[_Piece] = []  # in address order
-        self.unused: collections.deque[_Piece] = (
-            collections.deque()
-        )  # a finaliser adds to it without the lock
+        # A finaliser adds to this without the lock.
+        self.unused: collections.deque[_Piece] = collections.deque()
         self.wake_up: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.has_thread = False
 

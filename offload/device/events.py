@@ -11,14 +11,18 @@ class StreamEvent(Struct):
     device: int
     stream: int  # 0 is the device's default
     handle: int  # the plugin's; 0 until it is recorded, which stands for no work
-    capture: (
-        int  # the graph capture that the stream was in, or 0. Such an event is only an edge of the graph.
-    )
+    # The graph capture that the stream was in, or 0. Such an event is only an edge of the graph.
+    capture: int
 
 
 @helper
 def has_streams(device: int) -> bool:
     return entry_of(device).operations.streams.record_event != 0
+
+
+@helper
+def is_open_gpu(device: int) -> bool:
+    return is_open(device) and has_streams(device)
 
 
 @helper

@@ -2,14 +2,14 @@
 
 from errno import EINVAL
 
-from ..core.errors import fail
+from ..core.errors import fail, recording_failure
 from ..device.contract import DONE, ExecutionPolicy
 from ..device.events import StreamEvent
-from ..native import compiled, helper, local, static
+from ..native import address_of, call, callback, compiled, helper, local, static
 from ..transfer.batches import Batch, borrow
 from ..transfer.builder import BlockBuilder
 from ..transfer.overlap import may_overlap_itself
-from .capture import record
+from . import capture
 from .executor import run
 from .ordering import follow_current_streams, follow_stream
 from .pending import follow_queued_work
@@ -20,6 +20,14 @@ BLOCKING = static(ExecutionPolicy)  # copy now, after what `ordering` lists, and
 BLOCKING.may_wait = True
 UNCAPTURED = static(ExecutionPolicy)  # the same, but a graph capture is an error rather than recording it
 UNCAPTURED.may_wait = UNCAPTURED.refuses_capture = True
+
+
+@callback
+def _load_recorder(unused: int) -> int:
+    """Its address, or 0. Naming it in `execute` would compile it for programs that capture nothing."""
+    with recording_failure():
+        return address_of(capture.record)
+    return 0
 
 
 @helper
@@ -33,7 +41,8 @@ def execute(batch: Batch, policy: ExecutionPolicy) -> bool:
     if captured.capture and policy.refuses_capture:
         return fail(EINVAL, "this cannot be captured in a graph, which would outlive the memory that it uses")
     if captured.capture:
-        return record(batch, captured)
+        record = _load_recorder(0)
+        return record != 0 and call(record, batch, captured) != 0
     return follow_queued_work(batch) and run(batch, policy) == DONE
 
 

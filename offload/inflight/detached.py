@@ -187,10 +187,8 @@ def _find_ended(may_wait: bool, is_thorough: bool) -> None:
     link, most = _LISTS.running.first, _RETIRED_TOGETHER
     while link:
         last = _last_in_line(link, most)
-        after, state = (
-            at(Link, last).next,
-            state_of(_task_at(last).scheduler, as_plain_task(_task_at(last)), may_wait),
-        )
+        asked, after = _task_at(last), at(Link, last).next
+        state = state_of(asked.scheduler, as_plain_task(asked), may_wait)
         if state == ON_STREAM and not is_thorough:
             return
         if state != FINISHED and last != link:  # the earlier ones may have fared otherwise

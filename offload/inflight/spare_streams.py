@@ -36,22 +36,22 @@ def _take(target: Target) -> int:
 class OwnStream:
     """A stream on an open device, which is taken at first need."""
 
-    __slots__ = ("_handles", "target")
+    __slots__ = ("_handles", "_target")
 
     def __init__(self, target: Target) -> None:
         prepare_finalisers()
-        self.target = target
+        self._target = target
         self._handles: list[int] = []
 
     def handle(self) -> int:
         if not self._handles:
-            self._handles.append(_take(self.target))
+            self._handles.append(_take(self._target))
         return self._handles[0]
 
     def give_back(self) -> None:
         # One `pop` takes the handle, so that two threads cannot both give it back.
         with contextlib.suppress(IndexError):
-            _spares[self.target.number].append(self._handles.pop())
+            _spares[self._target.number].append(self._handles.pop())
 
     @finaliser
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:

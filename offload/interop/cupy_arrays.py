@@ -1,9 +1,6 @@
 """Reading a CuPy array from compiled code. `readers.read_cupy` takes over whenever this declines one."""
 
-import sys
-
-from ..device.device_table import is_open
-from ..device.events import has_streams
+from ..device.events import is_open_gpu
 from ..native import Object, Struct, at, compiled, helper, static
 from ..native.cpython import (
     Py_DecRef,
@@ -14,12 +11,11 @@ from ..native.cpython import (
     PyTuple_Size,
     int_attribute,
     is_tuple,
+    store_names,
     tuple_int,
 )
 from ..transfer.layouts import MAX_RANK
 from ..transfer.views import View
-
-_NAMES = tuple(map(sys.intern, ("data", "ptr", "device_id", "shape", "strides", "dtype", "base")))
 
 
 class _Cupy(Struct):
@@ -38,7 +34,7 @@ class _Cupy(Struct):
 
 CUPY = static(_Cupy)
 CUPY.none = id(None)
-CUPY.data, CUPY.ptr, CUPY.device_id, CUPY.shape, CUPY.strides, CUPY.dtype, CUPY.base = map(id, _NAMES)
+store_names(CUPY, "data", "ptr", "device_id", "shape", "strides", "dtype", "base")
 
 
 @helper
@@ -80,6 +76,4 @@ def read_cupy_quickly(view: View, array: Object) -> int:
     if PyErr_Occurred():
         PyErr_Clear()
         return 0
-    return (
-        dtype if has_strides and view.device >= 0 and is_open(view.device) and has_streams(view.device) else 0
-    )
+    return dtype if has_strides and view.device >= 0 and is_open_gpu(view.device) else 0

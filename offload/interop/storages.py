@@ -23,6 +23,7 @@ from ..native.cpython import (
     PyTuple_Size,
     consume_int,
     int_attribute,
+    store_names,
 )
 from .operand import TensorOperand
 from .tensors import TORCH, StorageImpl, is_plain_tensor, storage_of
@@ -30,9 +31,6 @@ from .tensors import TORCH, StorageImpl, is_plain_tensor, storage_of
 _DATA, _NBYTES = StorageImpl.data.offset, StorageImpl.nbytes.offset  # type: ignore[attr-defined]
 _OWNER = TensorOperand._fields.index("owner")
 _LOWEST_HANDLE = 1 << 16
-_NAMES = tuple(
-    map(sys.intern, ("untyped_storage", "get_device", "record_stream", "device_index", "stream_id"))
-)
 
 
 class _Objects(Struct):
@@ -48,8 +46,7 @@ class _Objects(Struct):
 
 _OBJECTS = static(_Objects)
 _OBJECTS.tensor_operand = id(TensorOperand)
-for _name in _NAMES:
-    setattr(_OBJECTS, _name, id(_name))
+store_names(_OBJECTS, "untyped_storage", "get_device", "record_stream", "device_index", "stream_id")
 
 
 class HeldStorage:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..dispatch import current_streams
-from ..native import Object, Struct, at, helper, static
+from ..native import Object, Struct, at, compiled, static, with_gil
 from ..native.cpython import PyDict_GetItem, PyErr_Clear, PyLong_AsLong, PyObject, int_attribute
 from .tensors import current_stream_function
 
@@ -40,7 +40,24 @@ def _as_handle(handle: Any) -> int | None:
     return operator.index(handle) if is_integer else None
 
 
+@compiled
+def read_stream_quickly(stream: Object) -> int:
+    """The handle in an `int`, or in a class that `stream_handle` has seen; else a negative number."""
+    name = PyDict_GetItem(_KNOWN.plain_attributes, at(PyObject, stream).type)
+    handle = int_attribute(stream, name) if name else -1
+    if at(PyObject, stream).type == _KNOWN.int_class:
+        handle = PyLong_AsLong(stream)
+    if handle < 0:
+        PyErr_Clear()
+    return handle
+
+
+_read_quickly = with_gil(read_stream_quickly)
+
+
 def stream_handle(operation: str, stream: Any) -> int:
+    if (known := _read_quickly(stream)) >= 0:
+        return known
     name = next((name for name in _STREAM_ATTRIBUTES if hasattr(stream, name)), None)
     given = getattr(stream, name) if name else stream
     if hasattr(stream, "__cuda_stream__"):
@@ -53,18 +70,6 @@ def stream_handle(operation: str, stream: Any) -> int:
         )
     if name and type(given) is int and type(stream).__module__.partition(".")[0] in ("torch", "cupy"):
         _plain_attributes[type(stream)] = sys.intern(name)
-    return handle
-
-
-@helper
-def read_stream_quickly(stream: Object) -> int:
-    """`stream_handle`, for an `int` or a class that that has seen; else a negative number."""
-    name = PyDict_GetItem(_KNOWN.plain_attributes, at(PyObject, stream).type)
-    handle = int_attribute(stream, name) if name else -1
-    if at(PyObject, stream).type == _KNOWN.int_class:
-        handle = PyLong_AsLong(stream)
-    if handle < 0:
-        PyErr_Clear()
     return handle
 
 

@@ -4,13 +4,11 @@ That is several times as quick as `readers.read_tensor`, which takes over whenev
 """
 
 import contextlib
-import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
 from ..device.contract import DLPACK_CPU, DLPACK_CUDA
-from ..device.device_table import is_open
-from ..device.events import has_streams
+from ..device.events import is_open_gpu
 from ..native import Int32, Object, Struct, at, builtin, call, compiled, helper, local, static, words
 from ..native.cpython import (
     Py_DecRef,
@@ -22,6 +20,7 @@ from ..native.cpython import (
     PyObject_GetAttr,
     PyTuple_GetItem,
     PyTuple_Size,
+    store_names,
 )
 from ..transfer.blocks import HOST, Span
 from ..transfer.layouts import MAX_RANK
@@ -29,7 +28,6 @@ from ..transfer.views import View, find_view_span
 from . import dlpack
 from .dtypes import named_type
 
-_NAMES = tuple(map(sys.intern, ("requires_grad", "is_conj", "is_neg", "dtype")))
 _TYPES = {name: named_type(name, bits // 8) for (_, bits), name in dlpack.TYPE_NAMES.items()}
 _TYPE_COUNT = len(_TYPES)
 _SCRAMBLER = 0x2545F4914F6CDD1D
@@ -85,6 +83,7 @@ class _Torch(Struct):
 
 
 TORCH = static(_Torch)
+store_names(TORCH, "requires_grad", "is_conj", "is_neg", "dtype")
 _incrementers: list[Callable[[tuple[Any, ...]], None]] = []
 
 
@@ -131,7 +130,6 @@ def learn(torch: Any) -> None:
     TORCH.stream_class = id(torch.cuda.Stream)
     TORCH.impl_word, TORCH.api = _find_impl_word(sample), _exchange_api(torch)
     if TORCH.impl_word and TORCH.api:
-        TORCH.requires_grad, TORCH.is_conj, TORCH.is_neg, TORCH.dtype = map(id, _NAMES)
         for known, (name, ours) in zip(TORCH.types, _TYPES.items(), strict=True):
             known.theirs, known.ours, known.itemsize = id(getattr(torch, name, None)), id(ours), ours.itemsize
         TORCH.false, TORCH.is_grad_enabled = id(False), id(torch.is_grad_enabled)
@@ -209,7 +207,7 @@ def _read(view: View, tensor: Object, itemsize: int, is_written: bool) -> bool:
     view.device = HOST
     if exported.device_type != DLPACK_CPU:
         view.device = exported.device_id  # GPUs come first, so their ordinals are their numbers
-        if exported.device_type != DLPACK_CUDA or not (is_open(view.device) and has_streams(view.device)):
+        if exported.device_type != DLPACK_CUDA or not is_open_gpu(view.device):
             return False
     view.address, view.stream = exported.data + exported.byte_offset, 0
     view.rank, view.itemsize, view.is_writable, view.is_bare = exported.ndim, itemsize, True, False

@@ -61,6 +61,7 @@ _TUPLE_SUBCLASS = 1 << 26
 NPY_ARRAY_OWNDATA, NPY_ARRAY_WRITEABLE = 0x4, 0x400
 NPY_OBJECT, NPY_VOID, NPY_NTYPES_LEGACY = 17, 20, 24
 _COUNT_WORDS = object.__basicsize__ // 8 - 1  # more than one in a free-threaded build
+_names: dict[str, str] = {}  # it keeps them alive
 
 
 class PyObject(Struct):
@@ -154,6 +155,12 @@ def is_tuple(instance: Object) -> bool:
 def tuple_int(items: Object, index: int) -> int:
     """An item of a tuple, which must be an integer that fits in a word."""
     return PyLong_AsLong(PyTuple_GetItem(items, index))
+
+
+def store_names(struct: Struct, *names: str) -> None:
+    """Give each of these fields the address of its own name as a string, for looking up that attribute."""
+    for name in names:
+        setattr(struct, name, id(_names.setdefault(name, sys.intern(name))))
 
 
 @helper
