@@ -2,10 +2,12 @@
 
 from . import fortran, plugin, testing
 from .arrays.copying import copy, fill
-from .arrays.creation import empty, from_pointer, to_device, to_host
+from .arrays.creation import empty, from_pointer
 from .arrays.device_array import DeviceArray
+from .arrays.duplicates import to_device, to_host
 from .arrays.explanation import Explanation, explain
-from .arrays.indexed import copy_indexed
+from .arrays.indexed import copy_indexed, copy_rects
+from .arrays.many import copy_many
 from .arrays.pinning import Pin, pin
 from .arrays.plans import Plan, plan
 from .core.errors import OffloadError, OutOfMemoryError, last_error
@@ -54,6 +56,8 @@ __all__ = [
     "Queue",
     "copy",
     "copy_indexed",
+    "copy_many",
+    "copy_rects",
     "depobj",
     "devices",
     "empty",

@@ -22,8 +22,8 @@ from ..interop.destinations import (
     require_same_unit,
     temporary_error,
 )
-from ..interop.dtypes import PLAIN_VALUES, ItemType, as_items
-from ..interop.operand import Described, Operand, byte_pairs
+from ..interop.dtypes import PLAIN_VALUES, ItemType, as_items, field_runs, require_same_type
+from ..interop.operand import Described, Operand, first_run
 from ..interop.readers import NotAnArrayError, describe
 from ..interop.streams import read_stream_quickly
 from ..interop.tensors import increment_version, is_plain_tensor
@@ -32,7 +32,7 @@ from ..native import Object, at, builtin, compiled, local, with_gil
 from ..native.cpython import Py_DecRef, PyLong_FromLongLong, PyTuple_Pack, release_gil, restore_gil
 from ..transfer.views import View, view_bytes
 from .awaiting import before_reading
-from .plans import Plan, run_plan
+from .many import copy_together
 
 
 @compiled
@@ -102,13 +102,14 @@ def copy_items(
 ) -> None:
     """Copy items of one type, and leave the gaps in records alone."""
     dtype = dst.dtype
-    # `byte_pairs` would give the same answer, but add a third to the time of a small fill.
+    # The next branch would give the same answer, but add a third to the time of a small fill.
     if dtype is src.dtype and not dtype.hasobject and dtype.names is None:
         copy_bytes(operation, dst, src, policy, is_fill)
-    elif len(pairs := byte_pairs(operation, dst, src)) == 1:
-        copy_bytes(operation, *pairs[0], policy, is_fill)
+    elif dtype.names is None or len(field_runs(dtype)) < 2:
+        require_same_type(operation, dtype, src.dtype)
+        copy_bytes(operation, first_run(dst), first_run(src), policy, is_fill)
     else:
-        run_plan(Plan([(dst, src)], operation=operation), policy)
+        copy_together(operation.encode(), (dst,), (src,), policy, is_lone=True)
 
 
 def copy_arrays(dst: Any, src: Any, policy: ExecutionPolicy) -> tuple[object, ...]:

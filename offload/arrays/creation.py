@@ -14,14 +14,12 @@ from ..device.contract import DEVICE_MEMORY, MANAGED_MEMORY, PINNED_MEMORY
 from ..device.registry import Target
 from ..dispatch.validation import validate_range
 from ..interop.dtypes import ForeignType, ItemType, refuse_objects
-from ..interop.operand import Described, Geometry, Operand, as_ndarray, checked_geometry, device_of, is_dense
-from ..interop.readers import as_address, describe
+from ..interop.operand import Geometry, Operand, as_ndarray, checked_geometry
+from ..interop.readers import as_address
 from ..interop.views import addresses_of
 from ..native import with_gil
-from ..native.libc import PAGE_BYTES
 from ..transfer.blocks import HOST
 from ..transfer.layouts import SIZE_LIMIT
-from .copying import copy_bytes
 from .device_array import DeviceArray, allocate_operand
 
 _KINDS = {
@@ -30,7 +28,6 @@ _KINDS = {
     "unified": MANAGED_MEMORY,
     "pinned": PINNED_MEMORY,
 }
-_FRESH_BYTES = 32 << 20  # malloc gets blocks this large from the system, with no pages behind them yet
 
 _validate_range = with_gil(validate_range)
 
@@ -55,7 +52,7 @@ def _numpy_type(operation: str, dtype: ItemType) -> np.dtype[Any]:
     return dtype
 
 
-class _Recipe(NamedTuple):
+class Recipe(NamedTuple):
     """The checked arguments for a new array."""
 
     target: Target
@@ -64,7 +61,7 @@ class _Recipe(NamedTuple):
     kind: int = DEVICE_MEMORY
 
 
-def _new(operation: str, recipe: _Recipe) -> Any:
+def new_array(operation: str, recipe: Recipe) -> Any:
     target, geometry, dtype, kind = recipe
     try:
         if target.number == HOST:
@@ -77,7 +74,7 @@ def _new(operation: str, recipe: _Recipe) -> Any:
     )
 
 
-def _check_recipe(device: int, kind: str, order: str, dtype: Any, *shape: int) -> _Recipe:
+def _check_recipe(device: int, kind: str, order: str, dtype: Any, *shape: int) -> Recipe:
     if kind not in _KINDS:
         raise ValueError(f"empty: kind is {kind!r}; use one of {', '.join(_KINDS)}")
     if order not in ("C", "F"):
@@ -86,7 +83,7 @@ def _check_recipe(device: int, kind: str, order: str, dtype: Any, *shape: int) -
     if kind == "pinned":
         target = registry.first_with_memory(target) or registry.host()
     item_type = _item_type("empty", dtype)
-    return _Recipe(target, checked_geometry(shape, None, item_type.itemsize, order), item_type, _KINDS[kind])
+    return Recipe(target, checked_geometry(shape, None, item_type.itemsize, order), item_type, _KINDS[kind])
 
 
 # A loop makes the same arrays again and again, and the checks take longer than taking memory from the cache.
@@ -109,40 +106,8 @@ def empty(
     lengths: Any = (shape,) if type(shape) is int or not np.iterable(shape) else shape
     # Equal dtypes can differ in their metadata, so only the plain ones can serve as a key.
     is_plain = isinstance(dtype, (str, type)) or getattr(dtype, "isbuiltin", 0) == 1
-    check: Callable[..., _Recipe] = _known_recipe if is_plain else _check_recipe
-    return _new("empty", check(number, kind, order, dtype, *map(operator.index, lengths)))
-
-
-@functools.lru_cache(maxsize=256)
-def _dense_like(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Geometry:
-    is_fortran = is_dense(shape, strides, itemsize, "F") and not is_dense(shape, strides, itemsize, "C")
-    return checked_geometry(shape, None, itemsize, "F" if is_fortran else "C")
-
-
-def _duplicate(operation: str, array: Described, target: Target) -> Any:
-    refuse_objects(operation, array.dtype)
-    duplicate = _new(
-        operation, _Recipe(target, _dense_like(array.shape, array.strides, array.itemsize), array.dtype)
-    )
-    is_download = target.number == HOST and device_of(array) != HOST
-    if is_download and duplicate.nbytes >= _FRESH_BYTES:
-        # Touch every page first, on all threads. Left to staging, the threads would wait for each other to
-        # fault in the same few huge pages, chunk after chunk.
-        first_bytes = duplicate.reshape(-1, order="A").view(np.uint8)[::PAGE_BYTES]
-        copy_bytes(operation, first_bytes, np.zeros((), np.uint8))
-    copy_bytes(operation, describe(duplicate), array)
-    return duplicate
-
-
-def to_device(a: Any, *, device: int | None = None) -> Any:
-    """A new copy of `a` on a device: Fortran-ordered if `a` is, else C-ordered. On the host it is NumPy's."""
-    return _duplicate("to_device", describe(a), registry.target(device))
-
-
-def to_host(a: Any) -> np.ndarray[Any, Any]:
-    """A new NumPy copy of `a`: Fortran-ordered if `a` is, else C-ordered."""
-    result: np.ndarray[Any, Any] = _duplicate("to_host", describe(a), registry.host())
-    return result
+    check: Callable[..., Recipe] = _known_recipe if is_plain else _check_recipe
+    return new_array("empty", check(number, kind, order, dtype, *map(operator.index, lengths)))
 
 
 def from_pointer(

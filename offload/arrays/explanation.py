@@ -8,7 +8,8 @@ from ..device import registry
 from ..dispatch.fallbacks import prefers_relay
 from ..dispatch.validation import crosses_plugins, validate_block
 from ..interop.destinations import describe_pair
-from ..interop.operand import Described, byte_pairs
+from ..interop.dtypes import require_same_type
+from ..interop.operand import Described, first_run
 from ..interop.views import read_view
 from ..native import Object, builtin, local
 from ..transfer.blocks import Block, fills_device_with_narrow_rows
@@ -61,7 +62,9 @@ def _route_of(block: Block) -> tuple[str, str]:
 
 def explain(dst: Any, src: Any) -> Explanation:
     """How `copy(dst, src)` would go. It raises the same errors, but copies nothing. Wording may change."""
-    builder = check_copy("explain", *byte_pairs("explain", *describe_pair("explain", dst, src))[0])
+    dst, src = describe_pair("explain", dst, src)
+    require_same_type("explain", dst.dtype, src.dtype)
+    builder = check_copy("explain", first_run(dst), first_run(src))
     if is_empty(builder):
         return Explanation("none", "the block is empty", 0, (), (), ())
     route, reason = _route_of(builder.block)

@@ -39,6 +39,10 @@ class OutOfMemoryError(OffloadError, MemoryError):
     """An allocation failed."""
 
 
+class SkippedEntryError(OffloadError, ValueError):
+    """Queued work found an entry of a device's index out of range, and copied only the others."""
+
+
 class FatalDeviceError(OffloadError):
     """OpenMP would end the program here, so even the routines that return an errno raise it.
 
@@ -95,6 +99,16 @@ def fail(code: int, template: Text, a: Text = 0, b: Text = 0, c: Text = 0, d: Te
     failure = _this_thread()
     failure.code = code
     libc.snprintf(failure.reason, _TEXT_BYTES, template, a, b, c, d)
+    return False
+
+
+@compiled
+def blame_item(noun: Text, number: int) -> bool:
+    """Say in the recorded failure which of the caller's items it was for, and return False."""
+    failure = _this_thread()
+    if failure.code:
+        length = libc.strlen(failure.reason)
+        libc.snprintf(address_of(failure.reason) + length, _TEXT_BYTES - length, " (%s %ld)", noun, number)
     return False
 
 

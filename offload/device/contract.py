@@ -10,7 +10,7 @@ without the GIL. A plugin sees its own ordinals, with -1 for the host, and never
 
 import abc
 
-from ..native import Struct, Word
+from ..native import Struct, Word, helper
 from ..transfer.blocks import Block
 
 API_VERSION = 1  # of the four methods that a plugin in plain Python has
@@ -58,15 +58,19 @@ class ExecutionPolicy(Struct):
     refuses_capture: bool
 
 
+@helper
+def stays_on_stream(policy: ExecutionPolicy) -> bool:
+    """Whether the copy goes on `policy.stream`, and may still be running there on return."""
+    return not policy.may_wait or policy.ends_on_stream != 0
+
+
 class MemoryOperations(Struct):
     """The compiled side of a MemoryManager."""
 
-    # (regions, count, ordinal): fail unless each Region lies where it says, and set its `kind`. The device
-    # `ordinal` will touch them; HOST asks only whether host addresses are really the host's.
+    # (regions, count, ordinal): fail unless each Region lies where it says, and set its `kind` and
+    # `continues`. The device `ordinal` will touch them; HOST asks only whether host addresses are really
+    # the host's.
     validate: int
-    # (address, ordinal): the address after the allocation that holds this one, or 0 if that is unknown. All
-    # of an allocation must be one kind of memory, with the same rights and no holes.
-    allocation_end: int
     # (address): its device's ordinal, HOST for pinned memory, ELSEWHERE or UNANSWERED.
     find_owner: int
     # (ordinal): fail if the device has been reset since it was opened, which frees all of its memory.
@@ -98,6 +102,8 @@ class StreamOperations(Struct):
     wait_for_event: int  # (event, ordinal, stream): make the stream's later work wait for the event
     query_event: int  # (event, ordinal, may_wait): DONE once the event's work is, and DECLINED before
     release_event: int  # (event, ordinal), under the rules of `Plugin.free`
+    # (selection, ordinal), once the copy that took its `report` is over: fail if that skipped an entry.
+    close_report: int
 
 
 class Operations(Struct):
@@ -106,7 +112,8 @@ class Operations(Struct):
     # (blocks, count, policy), in place of `Plugin.copy`. The blocks are normalised, validated, not empty and
     # independent. They are all between the same two devices; or, if the policy allows no wait, in any mix of
     # its device and the host. It may decline at any point, since the fallback writes the same bytes again.
-    # Only under a captured policy can both sides of a block be the host's.
+    # Only under a captured policy can both sides of a block be the host's. Only a StreamManager gets unread
+    # blocks. It declines if a blocking call's index is bad, and otherwise skips the entries out of range.
     copy: int
     memory: MemoryOperations
     streams: StreamOperations

@@ -11,7 +11,7 @@ from ..device.contract import DECLINED, DONE, ExecutionPolicy
 from ..device.device_table import entry_of
 from ..device.events import StreamEvent
 from ..native import call, compiled, helper, libc, local, size_of
-from ..transfer.batches import Batch, clear, extend
+from ..transfer.batches import Batch, begin_batch, clear, extend
 from ..transfer.blocks import HOST, ORDINARY
 from .executor import changes_nothing, is_short_pattern
 from .fallbacks import ask_plugin
@@ -55,7 +55,8 @@ def _record_blocks(batch: Batch, policy: ExecutionPolicy) -> bool:
         return fail(
             EINVAL,
             "this cannot be captured in a graph: it needs host threads, as memory that is only partly "
-            "pinned, a fill value of more than 256 bytes and a custom context do",
+            "pinned, a fill value of more than 256 bytes and a custom context do, and an index on the GPU "
+            "that lies in dst or has neither 32 nor 64 bits",
         )
     return outcome == DONE
 
@@ -67,7 +68,7 @@ def record(batch: Batch, place: StreamEvent) -> bool:
     libc.memset(policy, 0, size_of(ExecutionPolicy))
     policy.is_queued = policy.prefers_stream = policy.is_captured = True
     policy.device, policy.stream = place.device, place.stream
-    libc.memset(lent, 0, size_of(Batch))  # a copy, since a plan's batch is shared between threads
+    begin_batch(lent)  # a copy, since a plan's batch is shared between threads
     is_recorded = batch.count == 0 or (
         extend(lent, batch)
         and _lend_to(place.device, lent)

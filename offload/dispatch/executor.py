@@ -1,13 +1,15 @@
 """The one executor. Every copy, single or batched, blocking or queued, is a call of `run`."""
 
 from ..device.allocation import allocate_temporary, free_temporary
-from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
-from ..native import compiled, helper, libc, local
-from ..transfer.batches import Batch
-from ..transfer.blocks import HOST, ORDINARY, Block, Region, has_one_source_row, is_paged
+from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy, stays_on_stream
+from ..native import call, compiled, helper, libc, local
+from ..transfer.batches import Batch, is_batch_unread
+from ..transfer.blocks import HOST, Block, Region, has_one_source_row, is_ordinary, is_paged
 from ..transfer.builder import BlockBuilder
 from ..transfer.chunks import via_buffer
 from ..transfer.layouts import packed_size, row_bytes
+from ..transfer.overlap import has_equal_sides
+from ..transfer.selections import selection_of
 from .fallbacks import ask_plugin, copy_block, describe_buffer
 from .validation import validate_block
 
@@ -18,13 +20,7 @@ _LONGEST_PATTERN = 1 << 10  # no plugin carries more than this in a launch's par
 @helper
 def changes_nothing(block: Block) -> bool:
     """Whether every byte would be copied onto itself."""
-    for number in range(block.layout.rank):
-        if block.layout.axes[number].dst_stride != block.layout.axes[number].src_stride:
-            return False
-    is_same_place = (
-        block.dst.address == block.src.address and block.dst.region.space == block.src.region.space
-    )
-    return is_same_place and not is_paged(block)
+    return has_equal_sides(block) and block.dst.region.space == block.src.region.space and not is_paged(block)
 
 
 @helper
@@ -64,8 +60,7 @@ def fits_on_stream(batch: Batch, device: int) -> bool:
         region = batch.regions[number]
         if region.accessor != device or region.device not in (HOST, device):
             return False
-        is_pageable = region.device == HOST and region.kind == ORDINARY
-        if is_pageable and (region.is_written or not is_short_pattern(batch)):
+        if is_ordinary(region) and (region.is_written or not is_short_pattern(batch)):
             return False
     return batch.direct_count == batch.count
 
@@ -107,8 +102,10 @@ def run(batch: Batch, policy: ExecutionPolicy) -> int:
     Every fallback waits: it reads host memory, calls Python or frees a buffer. So on a stream the batch
     must be one that `fits_on_stream` or `is_upload_to` the device, and the plugin takes all of it or none.
     """
-    if policy.ends_on_stream or not policy.may_wait:
+    if stays_on_stream(policy):
         return ask_plugin(batch.blocks, batch.count, policy) if batch.count else DONE
+    if is_batch_unread(batch):
+        return call(selection_of(batch.blocks).run, batch, policy)
     start = 0
     while start < batch.direct_count:
         count = _count_between_same_devices(batch.blocks[start], batch.direct_count - start)

@@ -10,6 +10,7 @@ from typing import Annotated
 
 from ..core.errors import fail
 from ..device.contract import DONE
+from ..device.device_table import entry_of
 from ..device.events import query_event, release_event
 from ..native import (
     Atomic,
@@ -28,10 +29,10 @@ from ..native import (
     static,
 )
 from ..native.waiting import Spin, back_off, begin_long_wait, end_long_wait, start_spin
-from ..transfer.batches import Batch, clear
-from ..transfer.blocks import Block, side_of
+from ..transfer.batches import Batch, clear, is_batch_unread
+from ..transfer.dependences import batches_conflict
 from ..transfer.intervals import Interval, IntervalTree, find_meeting, insert, remove
-from ..transfer.overlap import may_overlap
+from ..transfer.selections import selection_of
 from .tasks import (
     BROKEN,
     ON_STREAM,
@@ -42,9 +43,6 @@ from .tasks import (
     note_failure,
     release_inputs,
 )
-
-# Comparing two batches takes a step for each pair of blocks. Past so many, they count as sharing bytes.
-_MOST_PAIRS = 1 << 16
 
 
 class _Pending(Struct):
@@ -86,6 +84,14 @@ def add_pending(task: Task) -> bool:
     return True
 
 
+@helper
+def _has_skipped_nothing(task: Task) -> bool:
+    if not (is_batch_unread(task.batch) and selection_of(task.batch.blocks).report):
+        return True
+    entry = entry_of(task.end.device)
+    return call(entry.operations.streams.close_report, selection_of(task.batch.blocks), entry.ordinal) == DONE
+
+
 @compiled
 def conclude(task: Task) -> int:
     """Take a Task off the list, since its work is over, and return its state. Any thread may, at any time."""
@@ -97,8 +103,9 @@ def conclude(task: Task) -> int:
         libc.free(task.intervals)
         task.intervals = 0
         atomic_store(_PENDING.count, _PENDING.count[0] - 1)
+        is_whole = _has_skipped_nothing(task)
         clear(task.batch)
-        if atomic_load(task.state) == ON_STREAM and not has_its_memory(task, True):
+        if atomic_load(task.state) == ON_STREAM and not (is_whole and has_its_memory(task, True)):
             note_failure(task)
             task.state[0] = BROKEN
     libc.pthread_mutex_unlock(_PENDING.mutex)
@@ -128,35 +135,13 @@ def release_task(task: Task) -> None:
 
 
 @helper
-def _blocks_conflict(one: Block, other: Block) -> bool:
-    for side in range(2):
-        for other_side in range(2):
-            is_written = side_of(one, side).region.is_written or side_of(other, other_side).region.is_written
-            if is_written and may_overlap(one, side, other, other_side):
-                return True
-    return False
-
-
-@helper
-def _batches_conflict(one: Batch, other: Batch) -> bool:
-    """Whether either writes a byte that the other touches."""
-    if one.count * other.count > _MOST_PAIRS:
-        return True
-    for number in range(one.count):
-        for other_number in range(other.count):
-            if _blocks_conflict(one.blocks[number], other.blocks[other_number]):
-                return True
-    return False
-
-
-@helper
 def _find_conflict(batch: Batch, tree: IntervalTree, first: int, last: int, began: int) -> int:
     """The address of a Task in this range that was listed before the call `began`, and conflicts; or 0."""
     found = find_meeting(tree, first, last)
     while found:
         task = at(Task, at(Interval, found).owner)
         if task.listed_at < began and task.harmless_to != began:
-            if _batches_conflict(batch, task.batch):
+            if batches_conflict(batch, task.batch):
                 return address_of(task)
             task.harmless_to = began
         found = find_meeting(tree, first, last, found)

@@ -16,7 +16,7 @@ from ..native import Text, call, compiled, copy_struct, helper, local
 from ..transfer.blocks import HOST, IN_GPU_REACH, ORDINARY, Block, Region, find_span, side_of
 from ..transfer.builder import BlockBuilder
 from ..transfer.layouts import DST, SRC
-from .current_streams import find_libraries, gpu_that_may_use
+from .current_streams import find_libraries, gpu_that_may_use, library_count
 
 
 @helper
@@ -123,19 +123,38 @@ def validate_block(builder: BlockBuilder) -> bool:
     return resolve(builder) and validate(builder.regions[0], 2)
 
 
+@helper
+def validate_source(region: Region, name: Text) -> bool:
+    """For a Region that is only read, and belongs to no Block. Its device, span and `is_bare` are set."""
+    return _resolve_region(region, False, name) and validate(region, 1)
+
+
 @compiled
 def validate_range(device: int, first: int, nbytes: int, is_bare: bool, name: Text) -> bool:
     """Fail unless the device can read these bytes where they are."""
     region = local(Region)
     region.device, region.span.first, region.span.last = device, first, first + nbytes - 1
     region.is_bare = is_bare
-    return _resolve_region(region, False, name) and validate(region, 1)
+    return validate_source(region, name)
 
 
 @helper
-def allocation_end(region: Region) -> int:
-    """The address after the allocation in which a validated Region starts, or 0 if that is unknown."""
-    accessor = entry_of(region.accessor)
-    if accessor.operations.memory.allocation_end:
-        return call(accessor.operations.memory.allocation_end, region.span.first, accessor.ordinal)
-    return end_in_table(region.space, region.span.first)
+def look_for_pinning(region: Region) -> None:
+    """Between two host arrays, `validate` does that only if PyTorch or CuPy may be using the memory."""
+    if region.accessor != HOST or library_count():
+        return
+    for device in range(DEVICE_TABLE.highest_open + 1):
+        if is_open(device) and entry_of(device).operations.memory.find_owner:
+            is_known = call(entry_of(device).operations.memory.find_owner, region.span.first) != ELSEWHERE
+            region.kind = IN_GPU_REACH if is_known else ORDINARY
+            return
+
+
+@helper
+def lies_with(region: Region, previous: Region) -> bool:
+    """Whether two Regions of one device, which were validated one after the other, are in one allocation."""
+    if entry_of(region.accessor).operations.memory.validate:
+        return region.continues != 0
+    return previous.span.first <= region.span.first and region.span.last < end_in_table(
+        region.space, previous.span.first
+    )

@@ -7,7 +7,7 @@ from ..transfer.blocks import HOST
 from ..transfer.builder import BlockBuilder
 from ..transfer.views import View, is_empty, pair_views
 
-_BRIEF_BYTES = 128 << 10
+BRIEF_BYTES = 128 << 10
 
 
 @helper
@@ -16,7 +16,7 @@ def may_take_long(dst: View, src: View, nbytes: int, policy: ExecutionPolicy) ->
 
     For a brief call it should not: taking the GIL back from a busy thread costs far more than the call.
     """
-    return not policy.is_deferred and (dst.device != HOST or src.device != HOST or nbytes > _BRIEF_BYTES)
+    return not policy.is_deferred and (dst.device != HOST or src.device != HOST or nbytes > BRIEF_BYTES)
 
 
 @compiled

@@ -9,8 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from ..arrays.copying import copy
-from ..arrays.creation import empty, from_pointer, to_device
+from ..arrays.creation import empty, from_pointer
 from ..arrays.device_array import DeviceArray, as_array
+from ..arrays.duplicates import to_device
 from ..core import settings
 from ..device import registry
 from ..device.allocation import share

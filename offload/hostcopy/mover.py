@@ -1,11 +1,24 @@
 """The threaded strided copy within host memory. It serves the host plugin, and staging for GPUs."""
 
-from ..native import Pointer, Struct, address_of, compiled, copy_struct, fence, helper, libc, local, words
-from ..transfer.blocks import Block, cross_axis, regular_rank
+from ..native import (
+    Pointer,
+    Struct,
+    address_of,
+    call,
+    compiled,
+    copy_struct,
+    fence,
+    helper,
+    libc,
+    local,
+    words,
+)
+from ..transfer.blocks import Block, cross_axis, is_paged, regular_rank
 from ..transfer.builder import BlockBuilder, begin_from, swap_axes
 from ..transfer.chunks import Split, plan_split, take_chunk
 from ..transfer.layouts import DST, SRC, Axis, Layout, byte_count, ceil_div, row_bytes
 from ..transfer.walk import Walk, advance, start_walk
+from .pages import PAGE_LOOPS
 from .pool import POOL, share_out
 from .rows import Plane, copy_plane, square_side, transpose_plane
 from .tuning import HOST_TUNING
@@ -18,7 +31,11 @@ def _arrange(chunk: BlockBuilder) -> bool:
     if cross:
         swap_axes(chunk, 2, cross)
     longest, few = 1, HOST_TUNING.few_rows
-    if chunk.layout.rank > 2 and axes[1].extent < few and row_bytes(chunk.layout) <= HOST_TUNING.short_width:
+    if (
+        regular_rank(chunk.block) > 2
+        and axes[1].extent < few
+        and row_bytes(chunk.layout) <= HOST_TUNING.short_width
+    ):
         for number in range(2, regular_rank(chunk.block)):
             if axes[number].extent >= 2 * axes[longest].extent and axes[longest].extent < few:
                 longest = number
@@ -58,6 +75,8 @@ def _copy_in_tiles(dst: int, src: int, plane: Plane) -> None:
 @compiled
 def _move_chunk(chunk: BlockBuilder, streaming: bool, is_woven: bool) -> None:
     """Copy on this thread. It reorders the chunk's axes. If `streaming`, a `fence` must follow."""
+    if is_paged(chunk.block) and PAGE_LOOPS.try_copy and call(PAGE_LOOPS.try_copy, chunk):
+        return
     is_tiled, walk, plane = _arrange(chunk), local(Walk), local(Plane)
     start_walk(walk, chunk.block, 3)
     plane.width, plane.streaming = row_bytes(chunk.layout), streaming
@@ -75,13 +94,15 @@ def _move_chunk(chunk: BlockBuilder, streaming: bool, is_woven: bool) -> None:
 
 
 @helper
-def _work_of(layout: Layout) -> int:
+def _work_of(block: Block) -> int:
     """The time that a copy takes, as the size of a flat one. Each row pays for the lines around it too."""
+    layout = block.layout
     nbytes, width = byte_count(layout), row_bytes(layout)
     if layout.rank == 1:
         return nbytes
     gap = max(abs(layout.axes[1].dst_stride), abs(layout.axes[1].src_stride)) - width
-    return nbytes + nbytes // width * (8 + min(max(gap, 0), 128))
+    gap = HOST_TUNING.page_gap if regular_rank(block) == 1 else min(max(gap, 0), 128)
+    return nbytes + nbytes // width * (8 + gap)
 
 
 class _Job(Struct):
@@ -100,7 +121,7 @@ class _Job(Struct):
 @helper
 def _split_for(split: Split, job: _Job, block: Block) -> int:
     """Returns the number of pieces. Of n pieces, each takes every nth chunk; mostly that is just one."""
-    pieces = ceil_div(_work_of(block.layout), job.work_per_piece)
+    pieces = ceil_div(_work_of(block), job.work_per_piece)
     limit = ceil_div(byte_count(block.layout), pieces) + 63
     is_woven = 0 < job.strand_bytes < limit
     plan_split(split, block, DST, job.strand_bytes if is_woven else limit)
@@ -136,7 +157,7 @@ def move(blocks: Block, count: int, streaming: bool, is_cached: bool, strand_byt
     """
     work = 0
     for number in range(count):
-        work += _work_of(blocks[number].layout)
+        work += _work_of(blocks[number])
     threads = min(work // HOST_TUNING.work_per_thread, POOL.size)
     is_shared = threads > 1 and (work >= HOST_TUNING.cached_work or not is_cached)
     piece_ends = libc.malloc(8 * count) if is_shared else 0

@@ -46,7 +46,7 @@ def _copy_short_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
 
 
 @inline
-def _move_ends(dst: int, src: int, width: int, unit: int) -> None:
+def move_ends(dst: int, src: int, width: int, unit: int) -> None:
     move_bytes(dst, src, unit)
     move_bytes(dst + width - unit, src + width - unit, unit)
 
@@ -64,7 +64,7 @@ def _pack_odd_rows(dst: int, src: int, plane: Plane, unit: int) -> None:
             move_bytes(to, start, 2 * unit)
             to += width
             start += src_pitch
-        _move_ends(to, start, width, unit)
+        move_ends(to, start, width, unit)
 
 
 @helper
@@ -84,15 +84,15 @@ def _copy_sparse_rows(dst: int, src: int, plane: Plane) -> None:
             if width < 2:
                 move_bytes(to, start, 1)
             elif width < 4:
-                _move_ends(to, start, width, 2)
+                move_ends(to, start, width, 2)
             elif width < 8:
-                _move_ends(to, start, width, 4)
+                move_ends(to, start, width, 4)
             elif width < 16:
-                _move_ends(to, start, width, 8)
+                move_ends(to, start, width, 8)
             elif width < 32:
-                _move_ends(to, start, width, 16)
+                move_ends(to, start, width, 16)
             else:
-                _move_ends(to, start, width, 32)
+                move_ends(to, start, width, 32)
             to += dst_pitch
             start += src_pitch
 

@@ -10,6 +10,7 @@ class _HostTuning(Struct):
     work_per_thread: int = 48 * KiB
     cached_work: int = 384 * KiB  # a smaller copy is quicker on one thread, whose cache may hold it
     pieces_per_thread: int = 4  # so that the others can make up for a thread that is late
+    page_gap: int = 24  # the work of finding a listed row, which may or may not be cached
     largest_piece: int = 1 * MiB  # a transposing piece must fit in the second-level cache
 
     # Stores that bypass the cache double the speed of large blocks, and slow down those that would fit.
@@ -19,11 +20,14 @@ class _HostTuning(Struct):
     libc_width: int = 1024  # for rows this wide, memcpy is as quick as our prefetching loop
     prefetch_bytes: int = 2048
     prefetch_rows: int = 16
+    prefetch_pages: int = 32
     sparse_rows: int = 64  # a loop over fewer rows ends before prefetching pays
     # An inner loop over fewer than `few_rows` rows, of up to `short_width` bytes, spends its time starting
     # and ending. A longer axis then becomes the inner one.
     few_rows: int = 8
     short_width: int = 32
+    cached_span: int = 1 * MiB  # listed rows that lie farther apart are worth prefetching
+    rows_in_a_small_page: int = 16
     tile_side: int = 64  # items
     smallest_tile: int = 256  # items; a smaller plane is copied whole
 

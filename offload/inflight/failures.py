@@ -3,9 +3,9 @@
 import os
 import warnings
 import weakref
-from errno import ENOMEM
+from errno import ENOMEM, ERANGE
 
-from ..core.errors import OffloadError, OutOfMemoryError, read_message
+from ..core.errors import OffloadError, OutOfMemoryError, SkippedEntryError, read_message
 from ..dispatch.tasks import FailureRecord
 
 # The failures that nobody has been told of, by their FailureGroup's id: the message, and a weak reference.
@@ -47,5 +47,5 @@ class FailureGroup(FailureRecord):
         """The exception, which the caller raises."""
         self.is_told = True
         _untold.pop(id(self), None)
-        kind = OutOfMemoryError if self.code[0] == ENOMEM else OffloadError
+        kind = {ENOMEM: OutOfMemoryError, ERANGE: SkippedEntryError}.get(self.code[0], OffloadError)
         return kind(prefix + read_message(self.message))

@@ -10,6 +10,7 @@ from ..native.cpython import (
     PyObject_GetAttr,
     PyTuple_Size,
     int_attribute,
+    is_none,
     is_tuple,
     store_names,
     tuple_int,
@@ -22,7 +23,6 @@ class _Cupy(Struct):
     """The addresses of Python objects."""
 
     array_class: int  # 0 until `readers` has met it
-    none: int
     data: int
     ptr: int
     device_id: int
@@ -33,7 +33,6 @@ class _Cupy(Struct):
 
 
 CUPY = static(_Cupy)
-CUPY.none = id(None)
 store_names(CUPY, "data", "ptr", "device_id", "shape", "strides", "dtype", "base")
 
 
@@ -46,7 +45,7 @@ def is_cupy_array(array: Object) -> bool:
 def is_cupy_view(array: Object) -> bool:
     base = PyObject_GetAttr(array, CUPY.base)
     Py_DecRef(base)
-    return base != CUPY.none
+    return not is_none(base)
 
 
 @helper

@@ -10,6 +10,7 @@ from ..native.cpython import TEMPORARY_REFERENCES
 from .operand import Described, TensorOperand
 from .readers import as_pointer, describe, read_cupy, read_tensor, reader_for
 from .tensors import increment_versions
+from .views import find_suspect
 
 
 def _require_no_grad(described: Any) -> None:
@@ -109,6 +110,16 @@ def is_temporary(dst: Any) -> bool:
         if reader is read_tensor
         else reader is read_cupy and _is_private_cupy_array(dst)
     )
+
+
+def holds_temporary(dsts: Any) -> bool:
+    """`is_temporary`, for the arrays in a list that the caller has not kept."""
+    if type(dsts) not in (list, tuple) or sys.getrefcount(dsts) != TEMPORARY_REFERENCES:
+        return False
+    place = find_suspect(dsts, 0)
+    while place >= 0 and not is_temporary(dsts[place]):  # the list stands for the public function's parameter
+        place = find_suspect(dsts, place + 1)
+    return place >= 0
 
 
 def temporary_error(operation: str) -> ValueError:

@@ -27,6 +27,7 @@ class ForeignType:
 ItemType = np.dtype[Any] | ForeignType
 
 
+@functools.cache  # compiled code compares types by their addresses
 def named_type(name: str, itemsize: int) -> ItemType:
     return np.dtype(name) if name in _NUMPY_NAMES else ForeignType(name, itemsize)
 
@@ -71,6 +72,10 @@ def field_runs(dtype: ItemType) -> tuple[tuple[int, int], ...]:
         else:
             runs.append((offset, size))
     return tuple(runs)
+
+
+def has_gaps(dtype: ItemType) -> bool:
+    return dtype.names is not None and field_runs(dtype) != ((0, dtype.itemsize),)
 
 
 def as_items(value: Any, dtype: ItemType) -> Any:

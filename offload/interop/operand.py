@@ -10,7 +10,7 @@ import numpy as np
 
 from ..transfer.blocks import HOST
 from ..transfer.layouts import MAX_RANK, SIZE_LIMIT
-from .dtypes import ItemType, field_runs, require_same_type
+from .dtypes import ItemType, field_runs, has_gaps
 
 
 class Operand(NamedTuple):
@@ -124,16 +124,9 @@ def as_ndarray(operand: Operand, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     return np.asarray(_Interface(operand, f"|V{dtype.itemsize}")).view(dtype)
 
 
-def byte_pairs(operation: str, dst: Described, src: Described) -> list[tuple[Described, Described]]:
-    """The pair itself; or, for records with gaps, a pair for each run of fields. The types must be equal."""
-    require_same_type(operation, dst.dtype, src.dtype)
-    if dst.dtype.names is None or field_runs(dst.dtype) == ((0, dst.itemsize),):
-        return [(dst, src)]
-    dst, src = as_operand(dst), as_operand(src)
-    return [
-        (
-            dst._replace(address=dst.address + offset, itemsize=size),
-            src._replace(address=src.address + offset, itemsize=size),
-        )
-        for offset, size in field_runs(dst.dtype) or [(0, 0)]
-    ]
+def first_run(array: Described) -> Described:
+    """The array itself; or, for records with gaps, the first run of their fields."""
+    if not has_gaps(array.dtype):
+        return array
+    operand, (offset, size) = as_operand(array), (*field_runs(array.dtype), (0, 0))[0]
+    return operand._replace(address=operand.address + offset, itemsize=size)

@@ -26,6 +26,7 @@ _POINTERS = (
     ctypes._Pointer,
     type(ctypes.byref(ctypes.c_int())),
 )
+_PROTOCOLS = ("__cuda_array_interface__", "__dlpack__", "__array_interface__")
 _WORDS = (ctypes.c_size_t, ctypes.c_ssize_t)
 
 
@@ -92,6 +93,15 @@ def reader_for(kind: type) -> Callable[[Any], Described]:
     if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
         return _read_jax
     return _read_by_protocol
+
+
+def is_array(value: Any) -> bool:
+    """Whether it is an array of some library's, rather than a scalar, a list or mere bytes."""
+    kind: type = type(value)
+    return reader_for(kind) is not _read_by_protocol or (
+        not isinstance(value, np.generic | type)
+        and any(hasattr(kind, name) or name in getattr(value, "__dict__", ()) for name in _PROTOCOLS)
+    )
 
 
 def read_own(array: Operand | OwnArray) -> Operand:

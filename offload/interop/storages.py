@@ -136,10 +136,13 @@ def protect(task: Task, operands: Object, device: int, stream: Object = 0) -> Ob
     `stream` is PyTorch's object for one on `device` that follows the Task's work there. The allocator uses
     its handle when the memory is freed, so the stream must never be destroyed.
     """
-    storages = PyList_New(0)
+    storages, latest = PyList_New(0), 0
     for number in range(PyTuple_Size(operands) if storages else 0):
         tensor = _tensor_in(operands, number)
-        if tensor:
+        if tensor and not (
+            TORCH.impl_word and storage_of(tensor) == latest
+        ):  # views of one tensor come in runs
+            latest = TORCH.impl_word and storage_of(tensor)
             storage = PyObject_CallMethodObjArgs(tensor, _OBJECTS.untyped_storage, 0)
             is_held = storage != 0 and PyList_Append(storages, storage) == 0
             Py_DecRef(storage)

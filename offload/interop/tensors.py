@@ -9,8 +9,24 @@ from typing import Annotated, Any
 
 from ..device.contract import DLPACK_CPU, DLPACK_CUDA
 from ..device.events import is_open_gpu
-from ..native import Int32, Object, Struct, at, builtin, call, compiled, helper, local, static, words
+from ..native import (
+    Int32,
+    Object,
+    Struct,
+    address_of,
+    at,
+    builtin,
+    call,
+    compiled,
+    helper,
+    local,
+    prefetch,
+    size_of,
+    static,
+    words,
+)
 from ..native.cpython import (
+    Py_BuildValue,
     Py_DecRef,
     PyErr_Clear,
     PyObject,
@@ -30,6 +46,7 @@ from .dtypes import named_type
 
 _TYPES = {name: named_type(name, bits // 8) for (_, bits), name in dlpack.TYPE_NAMES.items()}
 _TYPE_COUNT = len(_TYPES)
+_TENSOR_IMPL_BYTES = 256
 _SCRAMBLER = 0x2545F4914F6CDD1D
 
 
@@ -125,6 +142,7 @@ def learn(torch: Any) -> None:
     """Note what the functions below need."""
     sample = torch.empty(5, dtype=torch.int32, device="cpu")
     _incrementers.append(_version_incrementer(torch, sample))
+    TORCH.increment_versions = id(_incrementers[-1])
     if type(sample) is not torch.Tensor:  # one of PyTorch's modes is faking tensors at the moment
         return
     TORCH.stream_class = id(torch.cuda.Stream)
@@ -133,7 +151,6 @@ def learn(torch: Any) -> None:
         for known, (name, ours) in zip(TORCH.types, _TYPES.items(), strict=True):
             known.theirs, known.ours, known.itemsize = id(getattr(torch, name, None)), id(ours), ours.itemsize
         TORCH.false, TORCH.is_grad_enabled = id(False), id(torch.is_grad_enabled)
-        TORCH.increment_versions = id(_incrementers[-1])
         TORCH.parameter_class, TORCH.tensor_class = id(torch.nn.Parameter), id(torch.Tensor)
 
 
@@ -153,15 +170,34 @@ def increment_version(tensor: Object) -> None:
 
 
 @helper
+def increment_all_versions(tensors: Object) -> bool:
+    """For a list. False means that an exception is set."""
+    result = PyObject_CallFunctionObjArgs(TORCH.increment_versions, tensors, 0)
+    Py_DecRef(result)
+    return result != 0
+
+
+@helper
 def storage_of(tensor: Object) -> int:
     return at(TensorImpl, words(tensor)[TORCH.impl_word]).storage
 
 
 @helper
+def prefetch_tensor(farther: Object, nearer: Object) -> None:
+    """Start loading the one's TensorImpl, and the other's StorageImpl. Either may be any object."""
+    if is_plain_tensor(farther):
+        for offset in range(0, _TENSOR_IMPL_BYTES, 64):
+            prefetch(words(farther)[TORCH.impl_word] + offset)
+    if is_plain_tensor(nearer):
+        prefetch(storage_of(nearer))
+        prefetch(storage_of(nearer) + size_of(StorageImpl))
+
+
+@helper
 def shares_storage(tensor: Object) -> bool:
-    """For a tensor that has been read: whether another tensor has the same storage, as a view's base does."""
+    """For a plain tensor: whether another has the same storage, as a view's base does."""
     storage = at(StorageImpl, storage_of(tensor))
-    return storage.references - (storage.weak_references < 0) > 1
+    return address_of(storage) != 0 and storage.references - (storage.weak_references < 0) > 1
 
 
 @helper
@@ -240,25 +276,26 @@ def _mix(digest: int, word: int) -> int:
 
 
 @builtin
-def _digest(tensors: Object) -> int:
-    """0 means that some tensor cannot be read this way."""
-    digest, exported = 1, local(dlpack.DLTensor)
+def _digest(tensors: Object) -> Object:
+    """`fingerprint`; or None, if some tensor cannot be read this way."""
+    places, forms, exported = 1, 1, local(dlpack.DLTensor)
     for number in range(PyTuple_Size(tensors)):
         tensor = PyTuple_GetItem(tensors, number)
         if not _export(exported, tensor):
             PyErr_Clear()
-            return 0
-        storage, form = storage_of(tensor), exported.ndim << 16 | exported.code << 8 | exported.bits
-        for word in (exported.data + exported.byte_offset, form, storage, at(StorageImpl, storage).nbytes):
-            digest = _mix(digest, word)
+            return Py_BuildValue("")
+        storage = storage_of(tensor)
+        for word in (exported.data + exported.byte_offset, storage, at(StorageImpl, storage).nbytes):
+            places = _mix(places, word)
+        forms = _mix(forms, exported.ndim << 16 | exported.code << 8 | exported.bits)
         for axis in range(exported.ndim):
-            digest = _mix(_mix(digest, words(exported.shape)[axis]), words(exported.strides)[axis])
-    return digest
+            forms = _mix(_mix(forms, words(exported.shape)[axis]), words(exported.strides)[axis])
+    return Py_BuildValue("LL", places, forms)
 
 
-def fingerprint(tensors: tuple[Any, ...]) -> object:
-    """A value that changes if any of them gets another address, storage, shape, strides or dtype."""
-    return (TORCH.tensor_class and _digest(tensors)) or [
-        (each.data_ptr(), each.untyped_storage().nbytes(), each.shape, each.stride(), each.dtype)
-        for each in tensors
-    ]
+def fingerprint(tensors: tuple[Any, ...]) -> tuple[object, object]:
+    """One value that changes with any address or storage, and one with any shape, strides or dtype."""
+    return (TORCH.tensor_class and _digest(tensors)) or (
+        [(each.data_ptr(), each.untyped_storage().nbytes()) for each in tensors],
+        [(each.shape, each.stride(), each.dtype) for each in tensors],
+    )

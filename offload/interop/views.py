@@ -4,13 +4,13 @@ import sys
 
 import numpy as np
 
-from ..native import Object, Struct, at, builtin, compiled, helper, local, static, words
+from ..native import Object, Struct, at, builtin, compiled, helper, local, prefetch, size_of, static, words
 from ..native.cpython import (
     NPY_ARRAY_OWNDATA,
     NPY_ARRAY_WRITEABLE,
-    NPY_NTYPES_LEGACY,
-    NPY_OBJECT,
+    NPY_ITEM_REFCOUNT,
     NPY_VOID,
+    NPY_VSTRING,
     TEMPORARY_REFERENCES,
     Py_BuildValue,
     Py_DecRef,
@@ -19,8 +19,11 @@ from ..native.cpython import (
     PyLong_AsLong,
     PyObject,
     PyObject_GetAttr,
+    PySequence_GetItem,
+    PySequence_Size,
     PyTuple_GetItem,
     PyTuple_Size,
+    int_tuple,
     is_instance,
     is_int,
     is_tuple,
@@ -30,12 +33,14 @@ from ..native.cpython import (
 from ..transfer.blocks import HOST, Span
 from ..transfer.views import View, find_view_span
 from .cupy_arrays import is_cupy_array, is_cupy_view, read_cupy_quickly
+from .dtypes import ForeignType, ItemType
 from .operand import Operand, OwnArray
-from .tensors import is_plain_tensor, read_tensor_quickly, shares_storage
+from .tensors import is_plain_tensor, prefetch_tensor, read_tensor_quickly, shares_storage
 
 _ADDRESS, _SHAPE, _STRIDES, _ITEMSIZE, _DEVICE, _STREAM, _IS_WRITABLE, _DTYPE = range(
     Operand._fields.index("owner")
 )
+_STAGE = 4
 
 
 class _Objects(Struct):
@@ -43,6 +48,7 @@ class _Objects(Struct):
 
     ndarray: int
     dtype: int
+    foreign_type: int
     own_array: int
     operand_name: int
     can_tell_temporaries: bool
@@ -51,7 +57,7 @@ class _Objects(Struct):
 
 _OPERAND_NAME = sys.intern("_operand")
 _OBJECTS = static(_Objects)
-_OBJECTS.ndarray, _OBJECTS.dtype = id(np.ndarray), id(np.dtype)
+_OBJECTS.ndarray, _OBJECTS.dtype, _OBJECTS.foreign_type = id(np.ndarray), id(np.dtype), id(ForeignType)
 _OBJECTS.own_array, _OBJECTS.operand_name = id(OwnArray), id(_OPERAND_NAME)
 _OBJECTS.can_tell_temporaries = TEMPORARY_REFERENCES != 0
 
@@ -69,19 +75,30 @@ def _described_already(array: int) -> int:
 
 
 @helper
+def is_numpy_dtype(dtype: Object) -> bool:
+    return is_instance(dtype, _OBJECTS.dtype)
+
+
+@helper
 def _if_plain(dtype: int) -> int:
-    """The dtype object, unless its items may hold references or gaps; then 0."""
-    if not is_instance(dtype, _OBJECTS.dtype):
+    """NumPy's dtype object, unless its items may hold references or gaps; then 0. It may be ml_dtypes'."""
+    if not is_numpy_dtype(dtype):
         return 0
-    number = at(PyArrayDescr, dtype).type_num
-    return dtype if 0 <= number < NPY_NTYPES_LEGACY and number not in (NPY_OBJECT, NPY_VOID) else 0
+    number, has_references = (
+        at(PyArrayDescr, dtype).type_num,
+        at(PyArrayDescr, dtype).flags & NPY_ITEM_REFCOUNT,
+    )
+    return dtype if 0 <= number < NPY_VSTRING and number != NPY_VOID and not has_references else 0
+
+
+@helper
+def _dtype_of(described: Object) -> Object:
+    return PyTuple_GetItem(described, _DTYPE) if is_tuple(described) else at(PyArrayObject, described).descr
 
 
 @helper
 def plain_dtype(described: Object) -> int:
-    return _if_plain(
-        PyTuple_GetItem(described, _DTYPE) if is_tuple(described) else at(PyArrayObject, described).descr
-    )
+    return _if_plain(_dtype_of(described))
 
 
 @compiled
@@ -131,20 +148,42 @@ def read_plain_array(view: View, array: Object, is_written: bool) -> int:
     if not described:
         return read_tensor_quickly(view, array, is_written)
     read_view(view, described)
-    return plain_dtype(described)
+    dtype = _dtype_of(described)
+    return dtype if at(PyObject, dtype).type == _OBJECTS.foreign_type else _if_plain(dtype)
 
 
 @helper
-def may_be_temporary(array: Object) -> bool:
-    """A quick first test for `destinations.is_temporary`, on an array that `read_plain_array` has read.
+def prefetch_arrays(arrays: Object, number: int) -> None:
+    """For a loop over a tuple. Each object leads to another, so they are loaded in stages."""
+    if number + 3 * _STAGE >= PyTuple_Size(arrays):
+        return
+    farthest, nearer = (
+        PyTuple_GetItem(arrays, number + 3 * _STAGE),
+        PyTuple_GetItem(arrays, number + 2 * _STAGE),
+    )
+    prefetch(farthest)
+    prefetch(farthest + size_of(PyArrayObject))
+    if at(PyObject, nearer).type == _OBJECTS.ndarray:
+        prefetch(at(PyArrayObject, nearer).dimensions)
+    prefetch_tensor(nearer, PyTuple_GetItem(arrays, number + _STAGE))
 
-    A temporary has two holders here: the public function's parameter, and its call of the adapter.
-    """
-    if not _OBJECTS.is_loaded:  # the first call passes through the loader, which holds the array too
-        _OBJECTS.is_loaded = True
-        return True
-    if reference_count(array) != 2 or not _OBJECTS.can_tell_temporaries:
-        return False
+
+@helper
+def can_be_resized(array: Object) -> bool:
+    """Whether it is a NumPy array whose `resize` would move its memory."""
+    return is_instance(array, _OBJECTS.ndarray) and at(PyArrayObject, array).flags & NPY_ARRAY_OWNDATA != 0
+
+
+@helper
+def may_have_gaps(array: Object) -> bool:
+    """False only if it is certain that the array holds no records."""
+    is_plain_ndarray = at(PyObject, array).type == _OBJECTS.ndarray and plain_dtype(array) != 0
+    return not (is_plain_ndarray or is_plain_tensor(array))
+
+
+@helper
+def _may_own_its_memory(array: Object) -> bool:
+    """Whether nothing but the array may lead to its memory. It is False for one that is not plain."""
     if is_plain_tensor(array):
         return not shares_storage(array)
     if is_cupy_array(array):
@@ -158,9 +197,47 @@ def may_be_temporary(array: Object) -> bool:
 
 
 @builtin
+def find_suspect(arrays: Object, first: int) -> int:
+    """The first place, from `first` on, of an array that perhaps only this list or tuple can see; or -1."""
+    for place in range(first, PySequence_Size(arrays)):
+        array = PySequence_GetItem(arrays, place)
+        is_suspect = reference_count(array) == 2 and _may_own_its_memory(array)
+        Py_DecRef(array)
+        if is_suspect:
+            return place
+    return -1
+
+
+@helper
+def may_be_temporary(array: Object) -> bool:
+    """A quick first test for `destinations.is_temporary`, on an array that `read_plain_array` has read.
+
+    A temporary has two holders here: the public function's parameter, and its call of the adapter.
+    """
+    if not _OBJECTS.is_loaded:  # the first call passes through the loader, which holds the array too
+        _OBJECTS.is_loaded = True
+        return True
+    return reference_count(array) == 2 and _OBJECTS.can_tell_temporaries != 0 and _may_own_its_memory(array)
+
+
+@builtin
 def addresses_of(described: Object) -> Object:
     """The address of an array's first item, that of its lowest byte, and the one after its highest."""
     view, span = local(View), local(Span)
     read_view(view, described)
     find_view_span(span, view)
     return Py_BuildValue("LLL", view.address, span.first, span.last + 1)
+
+
+Form = tuple[int, int, tuple[int, ...], tuple[int, ...], int, ItemType]
+
+
+@builtin
+def form_of(array: Object) -> Object:
+    """A plain array's address, device, shape, strides, item size and dtype, as a Form; else None."""
+    view = local(View)
+    dtype = read_plain_array(view, array, False)
+    if not dtype:
+        return Py_BuildValue("")
+    shape, strides = int_tuple(view.shape, view.rank), int_tuple(view.strides, view.rank)
+    return Py_BuildValue("LLNNLO", view.address, view.device, shape, strides, view.itemsize, dtype)

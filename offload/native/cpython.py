@@ -32,7 +32,9 @@ PyGILState_GetThisThreadState = external("PyGILState_GetThisThreadState")
 PyGILState_Release = external("PyGILState_Release")
 PyDict_GetItem = external("PyDict_GetItem")
 PyList_Append = external("PyList_Append", returns_int=True)
+PyList_GetItem = external("PyList_GetItem")
 PyList_New = external("PyList_New")
+PyList_Size = external("PyList_Size")
 PyLong_AsLong = external("PyLong_AsLong")
 PyLong_FromLongLong = external("PyLong_FromLongLong")
 PyNumber_AsSsize_t = external("PyNumber_AsSsize_t")
@@ -46,10 +48,13 @@ PyThreadState_GetUnchecked = external(
     "PyThreadState_GetUnchecked" if sys.version_info >= (3, 13) else "_PyThreadState_UncheckedGet"
 )
 PyTuple_GetItem = external("PyTuple_GetItem")
+PyTuple_New = external("PyTuple_New")
 PyTuple_Pack = external("PyTuple_Pack", fixed=1)
+PyTuple_SetItem = external("PyTuple_SetItem", returns_int=True)
 PyTuple_Size = external("PyTuple_Size")
 PyType_GetFlags = external("PyType_GetFlags")
 PyType_IsSubtype = external("PyType_IsSubtype", returns_int=True)
+PyWeakref_NewRef = external("PyWeakref_NewRef")
 Py_AddPendingCall = external("Py_AddPendingCall")
 Py_BuildValue = external("Py_BuildValue", fixed=1)
 Py_DecRef = external("Py_DecRef")
@@ -59,7 +64,13 @@ Py_MakePendingCalls = external("Py_MakePendingCalls", returns_int=True)
 _LONG_SUBCLASS = 1 << 24
 _TUPLE_SUBCLASS = 1 << 26
 NPY_ARRAY_OWNDATA, NPY_ARRAY_WRITEABLE = 0x4, 0x400
-NPY_OBJECT, NPY_VOID, NPY_NTYPES_LEGACY = 17, 20, 24
+NPY_OBJECT, NPY_VOID, NPY_NTYPES_LEGACY, NPY_VSTRING = (
+    17,
+    20,
+    24,
+    2056,
+)  # other packages' types come before the last
+NPY_ITEM_REFCOUNT = 0x1
 _COUNT_WORDS = object.__basicsize__ // 8 - 1  # more than one in a free-threaded build
 _names: dict[str, str] = {}  # it keeps them alive
 
@@ -87,6 +98,14 @@ class _Modules(Word):
 
 _MODULES = static(_Modules)
 _MODULES.value = id(sys.modules)
+
+
+class _None(Word):
+    """The address of None."""
+
+
+_NONE = static(_None)
+_NONE.value = id(None)
 
 
 class PyArrayObject(Struct):
@@ -142,6 +161,11 @@ def is_instance(instance: Object, kind: Object) -> bool:
 
 
 @helper
+def is_none(instance: int) -> bool:
+    return instance == _NONE.value
+
+
+@helper
 def is_int(instance: Object) -> bool:
     return PyType_GetFlags(at(PyObject, instance).type) & _LONG_SUBCLASS != 0
 
@@ -169,6 +193,26 @@ def consume_int(integer: Object) -> int:
     value = PyLong_AsLong(integer) if integer else -1
     Py_DecRef(integer)
     return value
+
+
+@helper
+def append_new(items: Object, new: Object) -> bool:
+    """Append a call's result to a list, and drop its reference. False means that an exception is set."""
+    is_appended = new != 0 and PyList_Append(items, new) == 0
+    Py_DecRef(new)
+    return is_appended
+
+
+@helper
+def int_tuple(values: list[int], count: int) -> Object:
+    made = PyTuple_New(count)
+    for number in range(count if made else 0):
+        item = PyLong_FromLongLong(values[number])
+        if not item:
+            Py_DecRef(made)
+            return 0
+        PyTuple_SetItem(made, number, item)
+    return made
 
 
 @helper
@@ -235,4 +279,9 @@ def _arrays_match() -> bool:
 def _dtypes_match() -> bool:
     dtypes = np.dtype(object), np.dtype("V300"), np.dtype("f2")
     found = [(at(PyArrayDescr, id(each)).type_num, at(PyArrayDescr, id(each)).elsize) for each in dtypes]
-    return found == [(NPY_OBJECT, 8), (NPY_VOID, 300), (NPY_NTYPES_LEGACY - 1, 2)]
+    letters = at(PyArrayDescr, id(swapped := np.dtype(">u2"))).kind_and_byte_order.to_bytes(4, "little")
+    return (
+        found == [(NPY_OBJECT, 8), (NPY_VOID, 300), (NPY_NTYPES_LEGACY - 1, 2)]
+        and letters[:3].decode() == "uH" + swapped.byteorder
+        and [at(PyArrayDescr, id(each)).flags & NPY_ITEM_REFCOUNT for each in dtypes] == [1, 0, 0]
+    )

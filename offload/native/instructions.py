@@ -134,6 +134,13 @@ def atomic_exchange(site: CallSite) -> Any:
 
 
 @_word_operation
+def load_integer(site: CallSite) -> Any:
+    """load_integer(address, nbytes): a signed integer at any alignment. `nbytes` is a literal."""
+    kind = ir.IntType(8 * site.types[-1].literal_value)
+    return site.builder.sext(site.builder.load(pointer(site.builder, site.word(0), kind), align=1), I64)
+
+
+@_word_operation
 def product_overflows(site: CallSite) -> Any:
     """product_overflows(a, b): whether a * b needs more than 64 signed bits."""
     return site.builder.zext(

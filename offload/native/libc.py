@@ -13,6 +13,7 @@ calloc = external("calloc")
 clock_gettime = external("clock_gettime", returns_int=True)
 errno_location = external("__errno_location")
 free = external("free")
+madvise = external("madvise", returns_int=True)
 malloc = external("malloc")
 memcmp = external("memcmp", returns_int=True)
 memmove = external("memmove")
@@ -30,7 +31,6 @@ pthread_self = external("pthread_self")
 pthread_setaffinity_np = external("pthread_setaffinity_np", returns_int=True)
 pthread_setname_np = external("pthread_setname_np", returns_int=True)
 pthread_setspecific = external("pthread_setspecific", returns_int=True)
-qsort = external("qsort")
 realloc = external("realloc")
 sched_getcpu = external("sched_getcpu", returns_int=True)
 sem_init = external("sem_init", returns_int=True)
@@ -40,10 +40,21 @@ sem_trywait = external("sem_trywait", returns_int=True)
 sem_wait = external("sem_wait", returns_int=True)
 setitimer = external("setitimer", returns_int=True)
 snprintf = external("snprintf", returns_int=True, fixed=3)
+strlen = external("strlen")
 
 CLOCK_REALTIME, CLOCK_MONOTONIC = 0, 1
 SECOND_NS = 1_000_000_000
 PAGE_BYTES = 4096  # or a multiple
+_MADV_HUGEPAGE, _HUGE_BYTES = 14, 4 << 20
+
+
+@helper
+def allocate_working_memory(nbytes: int) -> int:
+    """`malloc`, for memory that is about to be filled. Huge pages spare a large piece most of its faults."""
+    address = malloc(nbytes)
+    if address and nbytes >= _HUGE_BYTES:
+        madvise(address & -PAGE_BYTES, nbytes, _MADV_HUGEPAGE)
+    return address
 
 
 class Mutex(Struct):

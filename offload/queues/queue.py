@@ -1,17 +1,19 @@
 """`Queue`: the asynchronous forms of the copying calls, in order, on a stream or a worker thread."""
 
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import numpy.typing as npt
 
 from ..arrays.copying import copy_arrays, fill_array
-from ..arrays.indexed import copy_by_index
+from ..arrays.indexed import copy_by_index, copy_by_offsets
+from ..arrays.many import copy_together
 from ..arrays.plans import Plan, run_plan
 from ..device import registry
 from ..inflight.callers_streams import place_of_stream
 from ..inflight.failures import FailureGroup
-from ..interop.destinations import is_temporary, temporary_error
+from ..interop.destinations import holds_temporary, is_temporary, temporary_error
 from . import rectangles
 from .task_queue import Dependencies, Event, TaskQueue
 
@@ -67,6 +69,15 @@ class Queue:
         event = self._new_event(b"fill")
         return self._submit(event, is_temporary(dst), fill_array(dst, value, event._task), depends_on)
 
+    def copy_many(
+        self, dsts: Iterable[Any], srcs: Iterable[Any], *, depends_on: Dependencies = None
+    ) -> Event:
+        """As `offload.copy_many`."""
+        event = self._new_event(b"copy_many")
+        return self._submit(
+            event, holds_temporary(dsts), copy_together(b"copy_many", dsts, srcs, event._task), depends_on
+        )
+
     def copy_indexed(
         self,
         dst: Any,
@@ -75,16 +86,28 @@ class Queue:
         dst_index: Any = None,
         src_index: Any = None,
         axis: int = 0,
+        padding: int | None = None,
         depends_on: Dependencies = None,
     ) -> Event:
-        """As `offload.copy_indexed`. The indices are read at once."""
-        event = self._new_event(b"copy_indexed")
-        return self._submit(
-            event,
-            is_temporary(dst),
-            copy_by_index(dst, src, dst_index, src_index, axis, event._task),
-            depends_on,
-        )
+        """As `offload.copy_indexed`. An index on the host is read at once, and a device's in its turn."""
+        event, is_lost = self._new_event(b"copy_indexed"), is_temporary(dst) or holds_temporary(dst)
+        operands = copy_by_index(dst, src, dst_index, src_index, axis, padding, event._task)
+        return self._submit(event, is_lost, operands, depends_on)
+
+    def copy_rects(
+        self,
+        dst: Any,
+        src: Any,
+        *,
+        volume: Iterable[int],
+        dst_offsets: Any,
+        src_offsets: Any,
+        depends_on: Dependencies = None,
+    ) -> Event:
+        """As `offload.copy_rects`. The offsets are read as `copy_indexed` reads an index."""
+        event, is_lost = self._new_event(b"copy_rects"), is_temporary(dst)
+        operands = copy_by_offsets(dst, src, volume, dst_offsets, src_offsets, event._task)
+        return self._submit(event, is_lost, operands, depends_on)
 
     def run(self, plan: Plan, *, depends_on: Dependencies = None) -> Event:
         """As calling the plan."""

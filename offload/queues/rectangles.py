@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.creation import to_host
+from ..arrays.duplicates import to_host
 from ..core.errors import last_exception
 from ..device.contract import ExecutionPolicy
 from ..entry.rectangles import Rectangle, copy_rectangle

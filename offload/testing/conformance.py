@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..arrays.copying import copy, fill
-from ..arrays.creation import empty, to_host
+from ..arrays.creation import empty
+from ..arrays.duplicates import to_host
 from ..arrays.indexed import copy_indexed
 from ..arrays.plans import plan
 from ..core.errors import last_error

@@ -7,7 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from ..arrays.copying import copy
-from ..arrays.creation import empty, from_pointer, to_host
+from ..arrays.creation import empty, from_pointer
+from ..arrays.duplicates import to_host
 from ..arrays.explanation import explain
 
 Place = dict[str, Any]  # arguments to `empty`

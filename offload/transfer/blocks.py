@@ -1,12 +1,14 @@
 """The one description of a copy: a Block, which is a Layout at two addresses.
 
-A Block is seven words, and points to the rest. Blocks of one shape can share their Layout, and blocks in one
+A Block is eight words, and points to the rest. Blocks of one shape can share their Layout, and blocks in one
 allocation their Region. The executor, the plugins and the mover only read Blocks; `builder` makes them.
 
-In a *paged* Block, the last axis visits the positions that a side lists, rather than 0, 1, 2, ...
+In a *paged* Block, one axis visits the positions that a side lists, rather than 0, 1, 2, ...
 """
 
-from ..native import Pointer, Struct, Text, copy_struct, helper, inline
+from typing import Annotated
+
+from ..native import Pointer, Struct, Text, helper, inline, words
 from .layouts import DST, Layout, row_bytes, stride
 
 HOST = -1
@@ -37,19 +39,44 @@ class Region(Struct):
     is_value: bool  # it is what a fill repeats, and may be read at any time from the call on
     is_written: bool
     name: Text  # what an error calls it
+    pair: int  # while a batch is being collected, the number of the caller's pair of arrays
 
     # The dispatcher fills in the rest.
     accessor: int  # the device whose plugin will touch the bytes; for the host side of an upload, the GPU
     ordinal: int  # the plugin's own number for `device`
     space: int  # two regions can share bytes only if this is equal
     kind: int  # what the accessor's plugin found it to be, such as pinned memory
+    continues: bool  # its plugin found it in the same allocation as the Region that was validated before it
+
+
+class Listing(Struct):
+    """What is known of one side's positions without reading them."""
+
+    lowest: int
+    highest: int
+    bits: int  # the bitwise or of them all, which shows their alignment
+
+
+class Paging(Struct):
+    """It is shared by the paged Blocks that have the same lists, and by their chunks."""
+
+    listings: Annotated[list[Listing], 2]  # by DST and SRC
+    # The positions count bytes, so the paged axis's strides say nothing of how far apart the pages are.
+    are_offsets: bool
+    are_disjoint: bool  # no position is in both lists
+    # There are no lists yet, since an index is on a device. This Paging then begins a `Selection`, and
+    # `Side.pages` counts its entries from FIRST_UNREAD on, as if they were listed there.
+    is_unread: bool
+
+
+FIRST_UNREAD = 8
 
 
 class Side(Struct):
     # That of the first row, with every offset folded in. This is the bias correction: a caller's base
     # pointer may lie outside its allocation, and is never kept or passed on.
     address: int
-    pages: int  # the address of the last axis's positions, or 0
+    pages: int  # the address of the paged axis's positions, or 0
     region: Pointer[Region]
 
 
@@ -57,11 +84,17 @@ class Block(Struct):
     layout: Pointer[Layout]
     dst: Side
     src: Side
+    paging: Pointer[Paging]  # only if it is paged
 
 
 @inline
 def side_of(block: Block, side: int) -> Side:
     return block.dst if side == DST else block.src
+
+
+@inline
+def is_ordinary(region: Region) -> bool:
+    return region.device == HOST and region.kind == ORDINARY
 
 
 @inline
@@ -71,8 +104,52 @@ def is_paged(block: Block) -> bool:
 
 @inline
 def regular_rank(block: Block) -> int:
-    """How many axes have evenly spaced positions."""
-    return block.layout.rank - is_paged(block)
+    """How many axes come before the paged one; all, if there is none."""
+    return block.layout.paged_axis if is_paged(block) else block.layout.rank
+
+
+@inline
+def is_unread(block: Block) -> bool:
+    return is_paged(block) and block.paging.is_unread != 0
+
+
+@inline
+def first_row(block: Block) -> int:
+    """The entry of the indices at which a chunk of an unread Block starts."""
+    return ((block.dst.pages or block.src.pages) - FIRST_UNREAD) // 8
+
+
+@inline
+def page_count(block: Block) -> int:
+    return block.layout.axes[block.layout.paged_axis].extent if is_paged(block) else 1
+
+
+@inline
+def is_listed(block: Block, side: int, number: int) -> bool:
+    """Whether that side has a list for this axis."""
+    return side_of(block, side).pages != 0 and number == block.layout.paged_axis
+
+
+@inline
+def position_of(block: Block, side: int, page: int) -> int:
+    """A list may be the caller's own array. If a thread changes that, it still leads to checked memory."""
+    listed = side_of(block, side).pages
+    if not listed:
+        return page
+    listing = block.paging.listings[side]
+    return min(max(words(listed)[page], listing.lowest), listing.highest)
+
+
+@inline
+def lowest_step(block: Block, side: int, number: int) -> int:
+    return block.paging.listings[side].lowest if is_listed(block, side, number) else 0
+
+
+@inline
+def highest_step(block: Block, side: int, number: int) -> int:
+    if is_listed(block, side, number):
+        return block.paging.listings[side].highest
+    return block.layout.axes[number].extent - 1
 
 
 @helper
@@ -99,23 +176,14 @@ def fills_device_with_narrow_rows(block: Block) -> bool:
 
 
 @helper
-def find_span_of_axes(span: Span, block: Block, side: int, rank: int) -> None:
-    """The bytes of one side that its first `rank` axes reach."""
-    span.first = span.last = side_of(block, side).address
-    for number in range(rank):
-        axis = block.layout.axes[number]
-        reach = (axis.extent - 1) * stride(axis, side)
-        span.first += min(reach, 0)
-        span.last += max(reach, 0)
-
-
-@helper
 def find_span(span: Span, block: Block, side: int) -> None:
-    """The bytes that one side touches. Listed pages may be anywhere in their Region."""
-    if side_of(block, side).pages:
-        copy_struct(span, side_of(block, side).region.span)
-    else:
-        find_span_of_axes(span, block, side, block.layout.rank)
+    """The bytes that one side touches."""
+    first = last = side_of(block, side).address
+    for number in range(block.layout.rank):
+        step = stride(block.layout.axes[number], side)
+        one, other = lowest_step(block, side, number) * step, highest_step(block, side, number) * step
+        first, last = first + min(one, other), last + max(one, other)
+    span.first, span.last = first, last
 
 
 @helper

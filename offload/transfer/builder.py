@@ -8,8 +8,8 @@ given, such as a chunk of it or its axes in another order, first copies it into 
 from typing import Annotated
 
 from ..native import Struct, compiled, copy_struct, helper, inline
-from .blocks import Block, Region, Side, find_span_of_axes, is_paged, regular_rank, side_of
-from .layouts import DST, SRC, Axis, Layout, stride
+from .blocks import WIDE_ROW, Block, Paging, Region, Side, is_paged, regular_rank
+from .layouts import DST, SRC, Axis, Layout, row_bytes, stride
 
 
 class BlockBuilder(Struct):
@@ -41,7 +41,7 @@ def swap_axes(builder: BlockBuilder, one: int, other: int) -> None:
 @helper
 def begin(builder: BlockBuilder, nbytes: int) -> None:
     """Start a Block as one row, such as a single item. The caller adds axes, and places both sides."""
-    builder.block.layout, builder.layout.rank = builder.layout, 0
+    builder.block.layout, builder.layout.rank, builder.layout.paged_axis = builder.layout, 0, 0
     builder.block.dst.region, builder.block.src.region = builder.regions[DST], builder.regions[SRC]
     add_axis(builder, nbytes, 1, 1)
 
@@ -60,14 +60,17 @@ def place_in(side: Side, region: Region, address: int) -> None:
 
 
 @helper
-def list_pages(builder: BlockBuilder, side: int, positions: int, lowest: int, highest: int) -> None:
-    """Make the last axis of one side visit the positions at an address, which lie within these bounds."""
-    last, span = builder.layout.rank - 1, builder.regions[side].span
-    step = stride(builder.layout.axes[last], side)
-    find_span_of_axes(span, builder.block, side, last)
-    span.first += min(lowest * step, highest * step)
-    span.last += max(lowest * step, highest * step)
-    side_of(builder.block, side).pages = positions
+def list_pages(builder: BlockBuilder, paging: Paging, dst_positions: int, src_positions: int) -> None:
+    """Make the last axis visit the positions at these addresses. A side with 0 takes them in order."""
+    builder.block.paging, builder.layout.paged_axis = paging, builder.layout.rank - 1
+    builder.block.dst.pages, builder.block.src.pages = dst_positions, src_positions
+
+
+@helper
+def put_pages_last(builder: BlockBuilder) -> None:
+    for number in range(regular_rank(builder.block), builder.layout.rank - 1):
+        swap_axes(builder, number, number + 1)
+    builder.layout.paged_axis = builder.layout.rank - 1 if is_paged(builder.block) else 0
 
 
 @helper
@@ -75,6 +78,7 @@ def begin_from(builder: BlockBuilder, block: Block) -> None:
     """Start as a copy of `block`, with a Layout of its own but the same Regions."""
     copy_struct(builder.block, block)
     builder.block.layout, builder.layout.rank = builder.layout, block.layout.rank
+    builder.layout.paged_axis = block.layout.paged_axis
     for number in range(block.layout.rank):
         copy_struct(builder.layout.axes[number], block.layout.axes[number])
 
@@ -88,15 +92,28 @@ def _continues(outer: Axis, inner: Axis) -> bool:
     )
 
 
+@helper
+def _sort_pages_in(builder: BlockBuilder, lead: int) -> None:
+    """Narrow rows need it. Visited page by page, `a[:, index]` would use one item of each cache line."""
+    layout = builder.layout
+    number = layout.rank - 1
+    if row_bytes(layout) < WIDE_ROW and not builder.block.paging.are_offsets:
+        while number > 1 and stride(layout.axes[number - 1], lead) > abs(stride(layout.axes[number], lead)):
+            swap_axes(builder, number - 1, number)
+            number -= 1
+    layout.paged_axis = number
+
+
 @compiled
 def normalise(builder: BlockBuilder, lead: int) -> None:
     """Describe the same bytes with as few axes as possible, ordered so that `lead` moves forward in memory.
 
     Axes of length 1 are dropped, those that run backwards on the leading side are flipped, and the rest are
-    sorted by that side's stride and merged where they are adjacent. The row and a paged axis keep their
-    places. The block must not be empty. Plugins get blocks that DST leads.
+    sorted by that side's stride and merged where they are adjacent. The row stays first, and a paged
+    axis is never flipped or merged. The block must not be empty. Plugins get blocks that DST leads.
     """
     block, axes = builder.block, builder.layout.axes
+    put_pages_last(builder)
     regular = regular_rank(block)
 
     kept = 1
@@ -122,7 +139,7 @@ def normalise(builder: BlockBuilder, lead: int) -> None:
         else:
             copy_struct(axes[rank], axes[number])
             rank += 1
+    builder.layout.rank = rank + is_paged(block)
     if is_paged(block):
         copy_struct(axes[rank], axes[regular])
-        rank += 1
-    builder.layout.rank = rank
+        _sort_pages_in(builder, lead)

@@ -1,7 +1,7 @@
 """Cutting a Block into smaller ones: chunks that tile it, and the two legs of a trip through a buffer."""
 
 from ..native import Struct, compiled, helper
-from .blocks import Block, Region, Side, cross_axis, regular_rank
+from .blocks import Block, Region, Side, cross_axis, is_paged, position_of, regular_rank
 from .builder import BlockBuilder, begin_from, normalise, place_in
 from .layouts import DST, SRC, PerAxis, ceil_div, row_bytes, stride
 
@@ -63,8 +63,8 @@ def plan_split(split: Split, block: Block, lead: int, limit: int) -> None:
 
 
 @helper
-def _skip(side: Side, is_last_axis: bool, steps: int, step_bytes: int) -> None:
-    if side.pages and is_last_axis:
+def _skip(side: Side, is_paged_axis: bool, steps: int, step_bytes: int) -> None:
+    if side.pages and is_paged_axis:
         side.pages += 8 * steps
     else:
         side.address += steps * step_bytes
@@ -73,10 +73,21 @@ def _skip(side: Side, is_last_axis: bool, steps: int, step_bytes: int) -> None:
 @helper
 def narrow(builder: BlockBuilder, number: int, start: int, length: int) -> None:
     """Keep at most `length` steps of one axis, from `start` on."""
-    axis, is_last = builder.layout.axes[number], number == builder.layout.rank - 1
-    _skip(builder.block.dst, is_last, start, axis.dst_stride)
-    _skip(builder.block.src, is_last, start, axis.src_stride)
+    axis, is_paged_axis = builder.layout.axes[number], number == builder.layout.paged_axis
+    _skip(builder.block.dst, is_paged_axis, start, axis.dst_stride)
+    _skip(builder.block.src, is_paged_axis, start, axis.src_stride)
     axis.extent = min(length, axis.extent - start)
+
+
+@helper
+def take_page(chunk: BlockBuilder, block: Block, page: int) -> None:
+    """Make an unpaged Block of one page. An unpaged Block is its own only page."""
+    begin_from(chunk, block)
+    if is_paged(block):
+        pages = chunk.layout.axes[block.layout.paged_axis]
+        chunk.block.dst.address += position_of(block, DST, page) * pages.dst_stride
+        chunk.block.src.address += position_of(block, SRC, page) * pages.src_stride
+        chunk.block.dst.pages, chunk.block.src.pages, pages.extent = 0, 0, 1
 
 
 @compiled

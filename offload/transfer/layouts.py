@@ -14,7 +14,7 @@ A broadcast, and so a fill, has source strides of zero.
 
 from typing import Annotated
 
-from ..native import Struct, address_of, helper, inline, product_overflows
+from ..native import Struct, address_of, helper, inline, libc, product_overflows
 
 MAX_RANK = 64
 MAX_AXES = MAX_RANK + 1  # an array's axes, and the bytes of its item
@@ -34,6 +34,7 @@ class Layout(Struct):
     """Only a BlockBuilder changes one. In a batch, no more than its first `rank` axes are stored."""
 
     rank: int
+    paged_axis: int  # its number, if the Block is paged
     axes: Annotated[list[Axis], MAX_AXES]
 
 
@@ -55,6 +56,11 @@ def overflows(count: int, size: int) -> bool:
 @inline
 def stored_size(layout: Layout) -> int:
     return address_of(layout.axes[layout.rank]) - address_of(layout)
+
+
+@helper
+def are_equal(one: Layout, other: Layout) -> bool:
+    return one.rank == other.rank and libc.memcmp(one, other, stored_size(one)) == 0
 
 
 @inline

@@ -16,7 +16,7 @@ import math
 from typing import Annotated
 
 from ..native import Struct, compiled, helper, local
-from .blocks import Block, Span, find_span, is_paged, regular_rank, side_of
+from .blocks import Block, Span, find_span, highest_step, is_paged, lowest_step, regular_rank, side_of
 from .layouts import DST, MAX_AXES, SRC, ceil_div, row_bytes, stride
 
 _WORK_LIMIT = 1 << 22  # some tens of milliseconds; past it the answer is "they may"
@@ -124,36 +124,55 @@ def _may_meet(search: _Search, distance: int, drift: int) -> bool:
 
 
 @helper
-def _are_apart(span: Span, other: Span) -> bool:
+def are_apart(span: Span, other: Span) -> bool:
     return span.last < other.first or other.last < span.first
+
+
+@helper
+def _add_side(search: _Search, block: Block, side: int, sign: int) -> int:
+    """Add a term for each axis. Returns the address from which they count."""
+    address = side_of(block, side).address
+    for number in range(1, block.layout.rank):
+        step, lowest = stride(block.layout.axes[number], side), lowest_step(block, side, number)
+        _add_term(search, sign * step, 0, highest_step(block, side, number) + 1 - lowest)
+        address += lowest * step
+    return address
 
 
 @compiled
 def may_overlap(one: Block, one_side: int, other: Block, other_side: int) -> bool:
-    """Whether a side of one resolved Block shares a byte with a side of another. Pages count by span."""
+    """Whether a side of one resolved Block shares a byte with a side of another.
+
+    A list of pages counts as all the positions from its lowest to its highest.
+    """
     here, there = side_of(one, one_side), side_of(other, other_side)
-    if here.region.space != there.region.space or _are_apart(here.region.span, there.region.span):
+    if here.region.space != there.region.space or are_apart(here.region.span, there.region.span):
         return False
     span, other_span = local(Span), local(Span)
     find_span(span, one, one_side)
     find_span(other_span, other, other_side)
-    if _are_apart(span, other_span):
+    if are_apart(span, other_span):
         return False
-    if is_paged(one) or is_paged(other):
-        return True
     search = local(_Search)
     _start(search, one, other)
-    for number in range(1, one.layout.rank):
-        axis = one.layout.axes[number]
-        _add_term(search, stride(axis, one_side), 0, axis.extent)
-    for number in range(1, other.layout.rank):
-        axis = other.layout.axes[number]
-        _add_term(search, -stride(axis, other_side), 0, axis.extent)
-    return _may_meet(search, here.address - there.address, 1)
+    return _may_meet(
+        search, _add_side(search, one, one_side, 1) - _add_side(search, other, other_side, -1), 1
+    )
+
+
+@helper
+def has_equal_sides(block: Block) -> bool:
+    """Whether both sides have the same address and strides, though perhaps on different devices."""
+    for number in range(block.layout.rank):
+        if block.layout.axes[number].dst_stride != block.layout.axes[number].src_stride:
+            return False
+    return block.dst.address == block.src.address
 
 
 @helper
 def may_overlap_itself(block: Block) -> bool:
+    if block.dst.pages and block.src.pages and block.paging.are_disjoint and has_equal_sides(block):
+        return False
     return may_overlap(block, DST, block, SRC)
 
 
@@ -181,8 +200,11 @@ def may_write_twice(block: Block) -> bool:
 
 @compiled
 def may_disagree(one: Block, other: Block) -> bool:
-    """Whether two resolved, unpaged Blocks write different source bytes to the same address."""
-    if one.src.region.space != other.src.region.space or one.dst.region.space != other.dst.region.space:
+    """Whether two resolved Blocks write different source bytes to the same address."""
+    is_elsewhere = (
+        one.src.region.space != other.src.region.space or one.dst.region.space != other.dst.region.space
+    )
+    if is_elsewhere or is_paged(one) or is_paged(other):
         return may_overlap(one, DST, other, DST)
     search = local(_Search)
     _start(search, one, other)

@@ -32,6 +32,16 @@ def view_bytes(view: View) -> int:
 
 
 @helper
+def copy_view(copied: View, view: View) -> None:
+    """`copy_struct`, without the unused axes."""
+    copied.address, copied.rank, copied.itemsize = view.address, view.rank, view.itemsize
+    copied.device, copied.stream = view.device, view.stream
+    copied.is_writable, copied.is_bare = view.is_writable, view.is_bare
+    for axis in range(view.rank):
+        copied.shape[axis], copied.strides[axis] = view.shape[axis], view.strides[axis]
+
+
+@helper
 def find_view_span(span: Span, view: View) -> None:
     """An empty view's ends just before it starts."""
     span.first, span.last = view.address, view.address + view.itemsize - 1

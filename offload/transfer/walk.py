@@ -1,8 +1,10 @@
 """Visiting a Block's rows, planes or pages in turn."""
 
-from ..native import Struct, helper, words
-from .blocks import Block, Side, regular_rank
-from .layouts import PerAxis
+from typing import Annotated
+
+from ..native import Struct, helper
+from .blocks import Block, is_paged, position_of, regular_rank
+from .layouts import DST, SRC, PerAxis
 
 
 class Walk(Struct):
@@ -11,20 +13,19 @@ class Walk(Struct):
     dst: int
     src: int
     first_axis: int
+    positions: Annotated[list[int], 2]  # of the present page, by DST and SRC
     step: PerAxis
 
 
 @helper
-def _position(side: Side, is_last_axis: bool, step: int) -> int:
-    return words(side.pages)[step] if side.pages and is_last_axis else step
-
-
-@helper
 def start_walk(walk: Walk, block: Block, inner_axes: int) -> None:
-    """The caller handles the first `inner_axes` at each stop; a paged axis is always walked."""
-    last = block.layout.axes[block.layout.rank - 1]
-    walk.dst = block.dst.address + _position(block.dst, True, 0) * last.dst_stride
-    walk.src = block.src.address + _position(block.src, True, 0) * last.src_stride
+    """The caller handles the first `inner_axes` at each stop; a paged axis and those after it are walked."""
+    walk.dst, walk.src = block.dst.address, block.src.address
+    if is_paged(block):
+        pages = block.layout.axes[block.layout.paged_axis]
+        walk.positions[DST], walk.positions[SRC] = position_of(block, DST, 0), position_of(block, SRC, 0)
+        walk.dst += walk.positions[DST] * pages.dst_stride
+        walk.src += walk.positions[SRC] * pages.src_stride
     walk.first_axis = min(inner_axes, regular_rank(block))
     for number in range(walk.first_axis, block.layout.rank):
         walk.step[number] = 0
@@ -33,12 +34,17 @@ def start_walk(walk: Walk, block: Block, inner_axes: int) -> None:
 @helper
 def advance(walk: Walk, block: Block) -> bool:
     """Move to the next stop, or return False after the last."""
-    dst, src, rank = block.dst, block.src, block.layout.rank
-    for number in range(walk.first_axis, rank):
-        axis, is_last, old = block.layout.axes[number], number == rank - 1, walk.step[number]
+    for number in range(walk.first_axis, block.layout.rank):
+        axis, old = block.layout.axes[number], walk.step[number]
         new = walk.step[number] = old + 1 if old + 1 < axis.extent else 0
-        walk.dst += (_position(dst, is_last, new) - _position(dst, is_last, old)) * axis.dst_stride
-        walk.src += (_position(src, is_last, new) - _position(src, is_last, old)) * axis.src_stride
+        dst_steps = src_steps = new - old
+        if number == regular_rank(block):
+            dst_steps = position_of(block, DST, new) - walk.positions[DST]
+            src_steps = position_of(block, SRC, new) - walk.positions[SRC]
+            walk.positions[DST] += dst_steps
+            walk.positions[SRC] += src_steps
+        walk.dst += dst_steps * axis.dst_stride
+        walk.src += src_steps * axis.src_stride
         if new:
             return True
     return False

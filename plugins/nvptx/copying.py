@@ -1,15 +1,16 @@
 """The plugin's compiled copy: choose a route, and take it. Blocking and queued copies both come here."""
 
 from offload.core.errors import log_fallback
-from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
+from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy, stays_on_stream
 from offload.native import Word, compiled, helper, local
-from offload.transfer.blocks import Block, fills_device_with_narrow_rows
+from offload.transfer.blocks import Block, fills_device_with_narrow_rows, is_unread
 
 from .contexts import enter, finish, finish_default_stream, outcome_on_leaving, resolve_stream
+from .device_indices import copy_unread
 from .engine import enqueue
 from .gpus import GPUS, Gpu, gpu_for, has_custom_context
 from .kinds import PAGEABLE, farther_kind
-from .launch import can_launch, launch_fill, launch_kernels, prepare_kernels
+from .launch import can_launch, has_page_kernels, launch_fill, launch_kernels, prepare_kernels
 from .pitched import start_by_driver
 from .routes import (
     DECLINE,
@@ -44,14 +45,9 @@ def _follow_default_streams(gpu: Gpu, block: Block, route: int, stream: int) -> 
 
 
 @helper
-def _stays_on_stream(policy: ExecutionPolicy) -> bool:
-    return not policy.may_wait or policy.ends_on_stream != 0
-
-
-@helper
 def _find_stream(stream: Word, gpu: Gpu, policy: ExecutionPolicy) -> bool:
     """The GPU's context must be current."""
-    if _stays_on_stream(policy):
+    if stays_on_stream(policy):
         return resolve_stream(stream, gpu.context, policy.stream)
     return resolve_stream(stream, gpu.context, gpu.side_stream if policy.is_queued else 0)
 
@@ -63,7 +59,7 @@ def _conclude(outcome: int, stream: int, policy: ExecutionPolicy) -> int:
     The driver's blocking copies would need this too: they may return before an upload, or a copy within a
     device, has ended.
     """
-    return outcome if _stays_on_stream(policy) or finish(stream, outcome != FAILED) else FAILED
+    return outcome if stays_on_stream(policy) or finish(stream, outcome != FAILED) else FAILED
 
 
 @compiled
@@ -73,7 +69,7 @@ def _copy_on_stream(
     """The routes that are only work on one stream."""
     outcome = copy_via_scratch(gpu, blocks, count, stream, policy, False) if route == SCRATCH else DECLINED
     if route == DRIVER:
-        outcome = start_by_driver(blocks, stream, not _stays_on_stream(policy))
+        outcome = start_by_driver(blocks, stream, not stays_on_stream(policy))
     elif route == FILL:
         outcome = DONE if launch_fill(gpu, blocks, stream) else FAILED
     elif route == KERNEL:
@@ -107,6 +103,8 @@ def _take_route(gpu: Gpu, blocks: Block, count: int, route: int, policy: Executi
         return DECLINED
     if route not in (DRIVER, FILL):
         prepare_kernels(gpu, blocks, count)
+    if is_unread(blocks):
+        return copy_unread(gpu, blocks, count, stream, policy) if has_page_kernels(gpu) else DECLINED
     if route == STAGED:
         outcome = _copy_through_slots(gpu, blocks, count, policy)
         if outcome != DECLINED or count > 1:

@@ -7,7 +7,7 @@ pays for each call and each row. The estimates here give a time as the bytes tha
 
 from offload.device.contract import ExecutionPolicy
 from offload.native import address_of, compiled, helper, local
-from offload.transfer.blocks import WIDE_ROW, Block, regular_rank
+from offload.transfer.blocks import WIDE_ROW, Block, is_unread, regular_rank
 from offload.transfer.builder import BlockBuilder, begin_from, swap_axes
 from offload.transfer.layouts import SIZE_LIMIT, SRC, byte_count, packed_size, row_bytes, stride
 
@@ -70,7 +70,11 @@ def engine_effort(block: Block, policy: ExecutionPolicy) -> int:
     """The time that the calls or the rows take. The bytes cross the bus meanwhile."""
     layout, arranged = block.layout, local(BlockBuilder)
     is_narrow = layout.rank > 1 and row_bytes(layout) < TUNING.narrowest_engine_row
-    if is_narrow or (host_side(block) == SRC and packed_size(layout) < byte_count(layout)):
+    if (
+        is_narrow
+        or is_unread(block)
+        or (host_side(block) == SRC and packed_size(layout) < byte_count(layout))
+    ):
         return SIZE_LIMIT
     _arrange(arranged, block)
     rows = byte_count(layout) // row_bytes(layout)
@@ -111,13 +115,17 @@ def enqueue(gpu: Gpu, blocks: Block, count: int, stream: int, policy: ExecutionP
     rows, launch, result = local(RowList), local(NextLaunch), driver.CUDA_SUCCESS
     begin_rows(rows, stream, address_of(gpu.context) if _may_list(policy) else 0)
     begin_launches(launch, stream)
-    for number in range(count):
-        block = blocks[number]
+    number = 0
+    while number < count:
+        block, taken = blocks[number], 1
         if not can_launch(gpu, block) or (crosses_bus(block) and suits_engine(block, count == 1, policy)):
             result = result or _start_engine(rows, block, policy)
-        elif not add_to_launches(gpu, launch, block, policy):
+        else:
+            taken = add_to_launches(gpu, launch, block, count - number, policy)
+        if not taken:
             end_rows(rows, result)
             return False
+        number += taken
     result = end_rows(rows, result)
     if result in REFUSALS and can_launch(gpu, blocks):
         # A batch does not say whose rows it refused, so kernels copy all the blocks again.

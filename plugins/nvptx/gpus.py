@@ -8,6 +8,7 @@ from offload.transfer.blocks import Block
 from .contexts import Context
 from .kernels import OPTIONAL_KERNELS, SINGLE_BLOCK_KERNELS
 from .page_lists import PageLists
+from .reports import Reports
 from .ring import Ring
 
 MAX_GPUS = 64
@@ -36,6 +37,7 @@ class Gpu(Struct):
     event_cache: _EventCache
     rings: Annotated[list[Ring], 4]  # see `staging.ring_for`
     page_lists: PageLists
+    reports: Reports
     scratch_pool: int  # 0 if the driver could not make one
 
 

@@ -1,25 +1,23 @@
 """The `kernel` route: launching kernels for Blocks, on a stream and without waiting for them."""
 
+from errno import EIO
 from typing import Annotated
 
+from offload.core.errors import fail
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from offload.native import Struct, Word, address_of, at, compiled, helper, libc, local, move_bytes, size_of
-from offload.transfer.blocks import Block, is_paged, side_of
-from offload.transfer.builder import BlockBuilder, begin_from, normalise
-from offload.transfer.chunks import Split, narrow, plan_split, take_chunk
-from offload.transfer.layouts import DST, SRC, byte_count, ceil_div, stride
+from offload.transfer.blocks import Block, is_paged, is_unread, page_count
+from offload.transfer.builder import BlockBuilder, normalise, put_pages_last
+from offload.transfer.chunks import Split, plan_split, take_chunk
+from offload.transfer.layouts import DST, are_equal, byte_count, ceil_div
 from offload.transfer.walk import Walk, advance, start_walk
 
-from . import driver
-from .driver import ok
 from .gpus import Gpu
-from .kernels import PAGES_KERNEL_NUMBER
+from .kernels import CHECK_KERNEL_NUMBER
 from .kernels.axes import LAUNCH_LIMIT, THREADS, UNITS
 from .kernels.rows import (
     SINGLE_BLOCK_BYTES,
     FillBlock,
-    PagedBlock,
-    PagedSide,
     RowBlock,
     RowShape,
     RowTable,
@@ -27,10 +25,9 @@ from .kernels.rows import (
 )
 from .kernels.tiles import TILE_FORMS, TileShape
 from .kinds import DEVICE, DEVICE_UNMAPPED, PINNED_IN_PIECES, farther_kind
-from .memory_pool import allocate_on_stream, free_on_stream
-from .modules import load_optional_kernels
-from .page_lists import PAGE_LIST_BYTES, PageList, give_page_list_back, take_page_list
-from .shapes import first_tile_kernel, shape_fill, shape_pages, shape_rows, shape_tiles, unit_for
+from .modules import launch_kernel, load_optional_kernels
+from .page_launches import MOST_LAYERS, Layers, launch_pages
+from .shapes import first_tile_kernel, shape_fill, shape_rows, shape_tiles, unit_for
 from .tuning import TUNING
 
 _IDLE_THREAD_BLOCKS = 4096  # so many that find no work cost less than another launch
@@ -43,14 +40,25 @@ def can_launch(gpu: Gpu, block: Block) -> bool:
 
 
 @helper
-def has_many_pages(block: Block) -> bool:
-    return is_paged(block) and block.layout.axes[block.layout.rank - 1].extent > TUNING.many_pages
+def has_page_kernels(gpu: Gpu) -> bool:
+    return gpu.optional_kernels[CHECK_KERNEL_NUMBER] > 0
 
 
 @helper
-def missing_kernel(gpu: Gpu, block: Block) -> int:
-    """The place in OPTIONAL_KERNELS of one that is wanted but not loaded yet, or -1."""
-    first = PAGES_KERNEL_NUMBER if has_many_pages(block) else first_tile_kernel(block)
+def _wants_page_kernel(block: Block, layers: int) -> bool:
+    """The `rows` kernel takes each page as a block of its own. That suits a few that do not interleave."""
+    if not is_paged(block):
+        return False
+    interleave = (
+        block.layout.paged_axis < block.layout.rank - 1 and byte_count(block.layout) >= TUNING.tile_bytes
+    )
+    return is_unread(block) or interleave or layers * page_count(block) > TUNING.many_pages
+
+
+@helper
+def missing_kernel(gpu: Gpu, block: Block, count: int) -> int:
+    """The place in OPTIONAL_KERNELS of an unloaded one that this block of a batch of `count` wants; or -1."""
+    first = CHECK_KERNEL_NUMBER if _wants_page_kernel(block, count) else first_tile_kernel(block)
     return first if first >= 0 and gpu.rows_kernel and not gpu.optional_kernels[first] else -1
 
 
@@ -61,17 +69,9 @@ def prepare_kernels(gpu: Gpu, blocks: Block, count: int) -> None:
     Loading takes the GIL. So it must come before a ring's mutex, for which the GIL's holder may be waiting.
     """
     for number in range(count):
-        first = missing_kernel(gpu, blocks[number])
+        first = missing_kernel(gpu, blocks[number], count)
         if first >= 0:
             load_optional_kernels(gpu, first)
-
-
-@compiled
-def _launch(kernel: int, grid_x: int, grid_y: int, parameter: int, stream: int) -> bool:
-    parameters = local(Word)
-    parameters.value = parameter
-    result = driver.cuLaunchKernel(kernel, grid_x, grid_y, 1, THREADS, 1, 1, 0, stream, parameters, 0)
-    return ok(result, "cuLaunchKernel")
 
 
 @helper
@@ -81,47 +81,9 @@ def _launch_tiles(gpu: Gpu, chunk: BlockBuilder, first_kernel: int, stream: int)
     for number in range(shape.rank):
         places *= shape.axes[number].extent
     thread_blocks = places if form < TILE_FORMS else ceil_div(places, THREADS)
-    return _launch(gpu.optional_kernels[first_kernel + form], thread_blocks, 1, address_of(shape), stream)
-
-
-@helper
-def _list_pages(listed: PagedSide, block: Block, side: int, pinned: int, where_read: int) -> int:
-    """Put a side's positions in pinned memory. Returns how many bytes they take."""
-    last, positions = block.layout.axes[block.layout.rank - 1], side_of(block, side).pages
-    listed.first, listed.stride = side_of(block, side).address, stride(last, side)
-    listed.is_listed, listed.index = positions != 0, where_read
-    nbytes = 8 * last.extent if positions else 0
-    move_bytes(pinned, positions, nbytes)
-    return nbytes
-
-
-@helper
-def _launch_pages(gpu: Gpu, chunk: BlockBuilder, pinned: int, on_gpu: int, stream: int) -> bool:
-    parameter, where_read = local(PagedBlock), on_gpu or pinned
-    nbytes = _list_pages(parameter.dst, chunk.block, DST, pinned, where_read)
-    nbytes += _list_pages(parameter.src, chunk.block, SRC, pinned + nbytes, where_read + nbytes)
-    if on_gpu and not ok(driver.cuMemcpyAsync(on_gpu, pinned, nbytes, stream), "cuMemcpyAsync"):
-        return False
-    shape_pages(parameter, chunk)
-    kernel, thread_blocks = gpu.optional_kernels[PAGES_KERNEL_NUMBER], ceil_div(parameter.threads, THREADS)
-    return _launch(kernel, thread_blocks, 1, address_of(parameter), stream)
-
-
-@helper
-def _try_pages(gpu: Gpu, chunk: BlockBuilder, stream: int, may_wait: bool) -> int:
-    """Launch the `pages` kernel, unless there is no free list for the positions.
-
-    Each warp reads its page's positions. Across the bus that would dominate a large copy, which therefore
-    uploads them first.
-    """
-    found = take_page_list(gpu.page_lists, stream, may_wait)
-    if not found:
-        return DECLINED
-    is_large, page_list = byte_count(chunk.layout) >= TUNING.uploaded_pages_bytes, at(PageList, found)
-    on_gpu = allocate_on_stream(gpu, PAGE_LIST_BYTES, stream) if is_large else 0
-    is_launched = _launch_pages(gpu, chunk, page_list.pinned, on_gpu, stream)
-    outcome = DONE if give_page_list_back(page_list, stream, is_launched) else FAILED
-    return free_on_stream(on_gpu, stream, outcome) if on_gpu else outcome
+    return launch_kernel(
+        gpu.optional_kernels[first_kernel + form], thread_blocks, 1, address_of(shape), stream
+    )
 
 
 class NextLaunch(Struct):
@@ -166,7 +128,7 @@ def flush_launch(gpu: Gpu, launch: NextLaunch) -> bool:
     else:
         move_bytes(table + launch.table.blocks_at, launch.blocks, launch.count * size_of(RowBlock))
         kernel, parameter = gpu.rows_kernel, table
-    launched = _launch(kernel, launch.widest, launch.count, parameter, launch.stream)
+    launched = launch_kernel(kernel, launch.widest, launch.count, parameter, launch.stream)
     _clear(launch)
     return launched
 
@@ -190,7 +152,7 @@ def _try_trickle(gpu: Gpu, chunk: BlockBuilder, stream: int) -> int:
     thread_blocks = ceil_div(parameter.shape.threads * in_flight, byte_count(block.layout) * THREADS)
     parameter.dst, parameter.src = block.dst.address, block.src.address
     parameter.turns = ceil_div(parameter.shape.threads, thread_blocks * THREADS)
-    return DONE if _launch(kernel, thread_blocks, 1, address_of(parameter), stream) else FAILED
+    return DONE if launch_kernel(kernel, thread_blocks, 1, address_of(parameter), stream) else FAILED
 
 
 @helper
@@ -205,6 +167,7 @@ def _has_room(launch: NextLaunch, shape: RowShape, thread_blocks: int) -> bool:
 def _add_rows(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder) -> bool:
     """Add the chunk to the launch; a paged one as a block for each page, all with one shape."""
     shape, walk = local(RowShape), local(Walk)
+    put_pages_last(chunk)
     shape_rows(
         shape,
         chunk,
@@ -230,29 +193,10 @@ def _add_rows(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder) -> bool:
 
 
 @helper
-def _add_many_pages(gpu: Gpu, launch: NextLaunch, block: Block, may_wait: bool) -> bool:
-    chunk, last = local(BlockBuilder), block.layout.rank - 1
-    for start in range(0, block.layout.axes[last].extent, TUNING.pages_per_launch):
-        begin_from(chunk, block)
-        narrow(chunk, last, start, TUNING.pages_per_launch)
-        outcome = _try_pages(gpu, chunk, launch.stream, may_wait)
-        if outcome == FAILED or (outcome == DECLINED and not _add_rows(gpu, launch, chunk)):
-            return False
-    return True
-
-
-@helper
 def _add_chunk(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder, policy: ExecutionPolicy) -> bool:
     first_kernel = first_tile_kernel(chunk.block)
     if first_kernel >= 0 and gpu.optional_kernels[first_kernel] > 0:
         return _launch_tiles(gpu, chunk, first_kernel, launch.stream)
-    # A graph would read the list of positions again at each replay, long after we have reused it.
-    if (
-        has_many_pages(chunk.block)
-        and gpu.optional_kernels[PAGES_KERNEL_NUMBER] > 0
-        and not policy.is_captured
-    ):
-        return _add_many_pages(gpu, launch, chunk.block, policy.may_wait)
     outcome = _try_trickle(gpu, chunk, launch.stream) if _should_trickle(chunk.block, policy) else DECLINED
     return _add_rows(gpu, launch, chunk) if outcome == DECLINED else outcome == DONE
 
@@ -263,27 +207,49 @@ def begin_launches(launch: NextLaunch, stream: int) -> None:
     _clear(launch)
 
 
-@compiled
-def add_to_launches(gpu: Gpu, launch: NextLaunch, block: Block, policy: ExecutionPolicy) -> bool:
-    """Blocks share as few launches as will do. `flush_launch` makes the last."""
-    split, chunk = local(Split), local(BlockBuilder)
-    plan_split(split, block, DST, LAUNCH_LIMIT)
-    for number in range(split.count):
-        take_chunk(chunk, block, split, number)
-        normalise(chunk, DST)
-        if not _add_chunk(gpu, launch, chunk, policy):
-            return False
-    return True
-
-
 @helper
+def _count_layers(gpu: Gpu, blocks: Block, most: int) -> int:
+    for number in range(1, most):
+        block = blocks[number]
+        is_alike = (block.dst.pages, block.src.pages) == (blocks.dst.pages, blocks.src.pages)
+        if not (is_alike and are_equal(block.layout, blocks.layout) and can_launch(gpu, block)):
+            return number
+    return most
+
+
+@compiled
+def add_to_launches(gpu: Gpu, launch: NextLaunch, blocks: Block, most: int, policy: ExecutionPolicy) -> int:
+    """Add the first block, and perhaps its fellow layers. Returns how many that was, or 0 on failure.
+
+    Blocks share as few launches as will do. `flush_launch` makes the last.
+    """
+    split, chunk, layers = local(Split), local(BlockBuilder), local(Layers)
+    layers.gpu, layers.stream, layers.blocks = gpu, launch.stream, blocks
+    layers.count = _count_layers(gpu, blocks, min(most, MOST_LAYERS)) if is_paged(blocks) else 1
+    looks_up = has_page_kernels(gpu) and _wants_page_kernel(blocks, layers.count)
+    if is_unread(blocks) and not looks_up:
+        return fail(EIO, "the kernels that read an index on the GPU could not be loaded")
+    plan_split(split, blocks, DST, LAUNCH_LIMIT)
+    for number in range(split.count):
+        take_chunk(chunk, blocks, split, number)
+        normalise(chunk, DST)
+        if not (
+            launch_pages(layers, chunk.block, policy) if looks_up else _add_chunk(gpu, launch, chunk, policy)
+        ):
+            return 0
+    return layers.count if looks_up else 1
+
+
+@compiled
 def launch_kernels(gpu: Gpu, blocks: Block, count: int, stream: int, policy: ExecutionPolicy) -> bool:
     """Start copying independent Blocks whose memory the GPU can reach."""
-    launch = local(NextLaunch)
+    launch, number = local(NextLaunch), 0
     begin_launches(launch, stream)
-    for number in range(count):
-        if not add_to_launches(gpu, launch, blocks[number], policy):
+    while number < count:
+        taken = add_to_launches(gpu, launch, blocks[number], count - number, policy)
+        if not taken:
             return False
+        number += taken
     return flush_launch(gpu, launch)
 
 
@@ -296,6 +262,6 @@ def launch_fill(gpu: Gpu, block: Block, stream: int) -> bool:
         take_chunk(chunk, block, split, number)
         shape_fill(parameter, chunk)
         thread_blocks = ceil_div(parameter.shape.threads, THREADS)
-        if not _launch(gpu.fill_kernel, thread_blocks, 1, address_of(parameter), stream):
+        if not launch_kernel(gpu.fill_kernel, thread_blocks, 1, address_of(parameter), stream):
             return False
     return True

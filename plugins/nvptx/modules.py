@@ -1,13 +1,14 @@
-"""Loading kernels into a GPU's context."""
+"""Loading kernels into a GPU's context, and launching one."""
 
 import ctypes
 from collections.abc import Sequence
 
 from offload.core.errors import OffloadError, logger
-from offload.native import callback
+from offload.native import Word, callback, compiled, local
 
 from . import driver
 from .contexts import make_in
+from .driver import ok
 from .gpus import Gpu
 from .kernels import (
     FILL_KERNEL,
@@ -17,6 +18,7 @@ from .kernels import (
     SINGLE_BLOCK_KERNELS,
     TRICKLE_KERNELS,
 )
+from .kernels.axes import THREADS
 from .kernels.emitter import Kernel, to_ptx
 
 UNLOADABLE = -1
@@ -59,3 +61,11 @@ def load_optional_kernels(gpu: Gpu, first: int) -> None:
     """Load the group that starts there."""
     kernels = OPTIONAL_GROUPS[GROUP_STARTS.index(first)]
     gpu.optional_kernels[first : first + len(kernels)] = _load(gpu, kernels) or [UNLOADABLE] * len(kernels)
+
+
+@compiled
+def launch_kernel(kernel: int, grid_x: int, grid_y: int, parameter: int, stream: int) -> bool:
+    parameters = local(Word)
+    parameters.value = parameter
+    result = driver.cuLaunchKernel(kernel, grid_x, grid_y, 1, THREADS, 1, 1, 0, stream, parameters, 0)
+    return ok(result, "cuLaunchKernel")

@@ -166,9 +166,9 @@ def _is_pinned_throughout(region: Region) -> bool:
 
 
 @helper
-def _classify(region: Region) -> bool:
+def _classify(region: Region, first: Attributes) -> bool:
     """Set the Region's kind, as the current context sees it, or fail if it is not where its ordinal says."""
-    span, name, first, last = region.span, region.name, local(Attributes), local(Attributes)
+    span, name, last = region.span, region.name, local(Attributes)
     # A last byte that is far away needs a question of its own. The range that the driver reports for the
     # first is the reserved one, of which the end may not be mapped.
     if not read_attributes(first, span.first):
@@ -218,33 +218,59 @@ def _classify(region: Region) -> bool:
     return True
 
 
+class _Neighbourhood(Struct):
+    """What the questions about one Region have shown of the memory after it."""
+
+    attributes: Attributes
+    mapped_end: int  # 0 until it is needed
+
+
+@helper
+def _continues(region: Region, asked: Region, known: _Neighbourhood) -> bool:
+    """Whether it lies in the same mapped piece as the Region that was asked about, and has the same use.
+
+    A reserved range is not enough, since its next piece may be missing or read-only.
+    """
+    if not (
+        asked.span.first <= region.span.first
+        and region.span.last < known.attributes.range_start + known.attributes.range_size
+        and region.is_written == asked.is_written
+        and region.ordinal == asked.ordinal
+        and asked.kind >= PINNED
+    ):
+        return False
+    if not known.mapped_end:
+        start, size = local(Word), local(Word)
+        is_known = driver.cuMemGetAddressRange(start, size, asked.span.first) == driver.CUDA_SUCCESS
+        known.mapped_end = start.value + size.value if is_known and start.value <= asked.span.first else -1
+    return region.span.last < known.mapped_end
+
+
+@helper
+def _classify_all(regions: Region, count: int) -> bool:
+    known, asked = local(_Neighbourhood), regions[0]
+    for number in range(count):
+        region = regions[number]
+        region.continues = number > 0 and _continues(region, asked, known)
+        if region.continues:
+            region.kind = asked.kind
+        elif _classify(region, known.attributes):
+            asked, known.mapped_end = region, 0
+        else:
+            return False
+    return True
+
+
 @compiled
 def _validate(regions: Region, count: int, ordinal: int) -> int:
     # Any GPU's context will do to ask whether an address is the host's.
     entered = enter(GPUS.by_ordinal[GPUS.last_opened if ordinal == HOST else ordinal].context)
-    if not entered:
-        return FAILED
-    passed = 0
-    while passed < count and _classify(regions[passed]):
-        passed += 1
-    return DONE if leave(entered, passed == count) else FAILED
-
-
-@compiled
-def _allocation_end(address: int, ordinal: int) -> int:
-    """In a reserved range this is the end of one mapped piece, since the next may be missing or read-only."""
-    start, size = local(Word), local(Word)
-    entered = enter(GPUS.by_ordinal[ordinal].context)
-    if not entered:
-        return 0
-    is_known = driver.cuMemGetAddressRange(start, size, address) == driver.CUDA_SUCCESS
-    return start.value + size.value if leave(entered, True) and is_known and start.value <= address else 0
+    return DONE if entered and leave(entered, _classify_all(regions, count)) else FAILED
 
 
 def memory_operations() -> MemoryOperations:
     return MemoryOperations(
         validate=address_of(_validate),
-        allocation_end=address_of(_allocation_end),
         find_owner=address_of(_find_owner),
         check_device=address_of(check_device),
         wait_for_all_work=address_of(wait_for_all_work),

@@ -1,6 +1,6 @@
 """Which route a batch of validated Blocks takes. The thresholds are in `tuning`."""
 
-from offload.device.contract import ExecutionPolicy
+from offload.device.contract import ExecutionPolicy, stays_on_stream
 from offload.hostcopy.pool import POOL
 from offload.native import Struct, Text, compiled, helper, inline, local
 from offload.transfer.blocks import (
@@ -10,11 +10,13 @@ from offload.transfer.blocks import (
     cross_axis,
     fills_device_with_narrow_rows,
     has_one_source_row,
+    is_unread,
     repeats_pattern,
 )
 from offload.transfer.builder import BlockBuilder
 from offload.transfer.layouts import DST, SRC, byte_count, packed_size, row_bytes
 
+from .device_indices import can_read_index
 from .engine import engine_effort, is_easy_for_engine, longest_run, suits_engine
 from .gpus import Gpu, gpu_for, has_custom_context
 from .kernels.rows import LONGEST_PATTERN, SKEWED
@@ -209,7 +211,7 @@ def _choose_for_block(reason: Reason, gpu: Gpu, block: Block, is_alone: bool, po
 
 
 @helper
-def _without_waiting(route: int, gpu: Gpu, block: Block, policy: ExecutionPolicy) -> int:
+def _without_waiting(route: int, gpu: Gpu, block: Block, count: int, policy: ExecutionPolicy) -> int:
     """What to do in place of the best route when the host must not wait. Staging always waits."""
     if route == FILL:
         return FILL
@@ -219,7 +221,7 @@ def _without_waiting(route: int, gpu: Gpu, block: Block, policy: ExecutionPolicy
         is_forced = TUNING.preferred_route == STAGED and policy.prefers_stream != 0
         return ENGINE if is_forced else DECLINE
     # Loading a kernel waits for every stream, so that is a worker's job if there is one.
-    must_load = route != DRIVER and missing_kernel(gpu, block) >= 0
+    must_load = route != DRIVER and missing_kernel(gpu, block, count) >= 0
     return DECLINE if must_load and not policy.prefers_stream else route
 
 
@@ -231,18 +233,30 @@ def _go_one_way(blocks: Block, count: int) -> bool:
     return True
 
 
+@helper
+def _choose_for_unread(gpu: Gpu, blocks: Block, count: int, policy: ExecutionPolicy) -> int:
+    """Only a kernel can follow an index on the GPU. After a decline, the dispatcher fetches that."""
+    if not can_read_index(gpu, blocks, count, policy):
+        return DECLINE
+    if policy.may_wait:
+        return KERNEL if TUNING.preferred_route in (AUTO, KERNEL) else DECLINE
+    return _without_waiting(KERNEL, gpu, blocks, count, policy)
+
+
 @compiled
 def choose_route(reason: Reason, gpu: Gpu, blocks: Block, count: int, policy: ExecutionPolicy) -> int:
     """One route for all the blocks."""
     # A custom context's work cannot go on the primary one's streams.
-    if has_custom_context(gpu) and (policy.ends_on_stream or not policy.may_wait):
+    if has_custom_context(gpu) and stays_on_stream(policy):
         return DECLINE
+    if is_unread(blocks):
+        return _choose_for_unread(gpu, blocks, count, policy)
     is_alone, shared = count == 1, KERNEL
     for number in range(count):
         block = blocks[number]
         route = _choose_for_block(reason, gpu, block, is_alone, policy)
         if not policy.may_wait:
-            route = _without_waiting(route, gpu, block, policy)
+            route = _without_waiting(route, gpu, block, count, policy)
         if is_alone:
             return route
         if route == DRIVER and not policy.may_wait and policy.prefers_stream and can_launch(gpu, block):

@@ -68,5 +68,6 @@ def copy_via_temporary(gpu: Gpu, block: Block, stream: int, policy: ExecutionPol
     pack, unpack = local(BlockBuilder), local(BlockBuilder)
     via_buffer(pack, unpack, block, OWN_MEMORY.scratch, temporary)
     prepare_kernels(gpu, pack.block, 1)
+    prepare_kernels(gpu, unpack.block, 1)
     is_started = enqueue(gpu, pack.block, 1, stream, policy) and enqueue(gpu, unpack.block, 1, stream, policy)
     return free_on_stream(temporary, stream, DONE if is_started else FAILED)

@@ -1,19 +1,27 @@
 """Laying a block out over a kernel's threads. The `shape_` functions reorder their chunk's axes."""
 
-from offload.native import address_of, compiled, helper, move_bytes
-from offload.transfer.blocks import Block, cross_axis, is_paged, regular_rank, repeats_pattern
+from offload.native import address_of, compiled, copy_struct, helper, move_bytes
+from offload.transfer.blocks import (
+    Block,
+    cross_axis,
+    is_listed,
+    is_paged,
+    page_count,
+    regular_rank,
+    repeats_pattern,
+)
 from offload.transfer.builder import BlockBuilder, normalise, swap_axes
-from offload.transfer.layouts import DST, SRC, Axis, byte_count, ceil_div, row_bytes, stride
+from offload.transfer.layouts import DST, SRC, Axis, Layout, byte_count, ceil_div, row_bytes, stride
 
 from .kernels import GROUP_STARTS
 from .kernels.axes import THREADS, UNITS, GridAxis
 from .kernels.channels import CHANNEL_WORD, FEWEST_CHANNELS, MOST_CHANNELS, channel_form, has_channel_kernels
+from .kernels.pages import PAGES_PER_THREAD, PagedLaunch
 from .kernels.rows import (
     FILL_WORD,
     SKEWED,
     SKEWED_WORD,
     FillBlock,
-    PagedBlock,
     RowShape,
     most_repeats,
 )
@@ -23,17 +31,19 @@ from .tuning import TUNING
 
 
 @helper
-def _aligned_unit(block: Block) -> int:
-    """The widest access that every row's start and length allow."""
-    bits = UNITS[-1] | row_bytes(block.layout) | block.dst.address | block.src.address
+def _aligned_unit(block: Block, bits: int = 0) -> int:
+    """The widest access that every row's start and length allow, and also these further bits."""
+    bits |= UNITS[-1] | row_bytes(block.layout) | block.dst.address | block.src.address
     for number in range(1, block.layout.rank):
-        bits |= block.layout.axes[number].dst_stride | block.layout.axes[number].src_stride
+        for side in range(2):
+            positions = block.paging.listings[side].bits if is_listed(block, side, number) else 1
+            bits |= stride(block.layout.axes[number], side) * (positions & -positions)
     return bits & -bits
 
 
 @compiled
-def unit_for(block: Block) -> int:
-    unit = _aligned_unit(block)
+def unit_for(block: Block, bits: int = 0) -> int:
+    unit = _aligned_unit(block, bits)
     return (
         SKEWED if unit < TUNING.skewed_below_unit and row_bytes(block.layout) >= TUNING.skewed_width else unit
     )
@@ -92,20 +102,40 @@ def _spread_rows(shape: RowShape, chunk: BlockBuilder, busy_threads: int) -> Non
 
 
 @helper
-def shape_rows(shape: RowShape, chunk: BlockBuilder, busy_threads: int) -> None:
-    shape.unit = unit = unit_for(chunk.block)
+def _take_row(grid_axis: GridAxis, layout: Layout, unit: int) -> None:
     if unit == SKEWED:
-        _set_axis(shape.axes[0], ceil_div(row_bytes(chunk.layout) + SKEWED_WORD - 1, SKEWED_WORD), 0, 0)
+        _set_axis(grid_axis, ceil_div(row_bytes(layout) + SKEWED_WORD - 1, SKEWED_WORD), 0, 0)
     else:
-        _take_axis(shape.axes[0], chunk.layout.axes[0], unit)
+        _take_axis(grid_axis, layout.axes[0], unit)
+
+
+@helper
+def shape_rows(shape: RowShape, chunk: BlockBuilder, busy_threads: int) -> None:
+    shape.unit = unit_for(chunk.block)
+    _take_row(shape.axes[0], chunk.layout, shape.unit)
     _spread_rows(shape, chunk, busy_threads)
 
 
 @helper
-def shape_pages(parameter: PagedBlock, chunk: BlockBuilder) -> None:
-    shape_rows(parameter.shape, chunk, TUNING.busy_threads)
-    _set_axis(parameter.page, parameter.shape.threads, 0, 0)
-    parameter.threads = parameter.shape.threads * chunk.layout.axes[chunk.layout.rank - 1].extent
+def shape_pages(launch: PagedLaunch, block: Block, unit: int) -> None:
+    """Threads count through the block's axes in their order, but for those that they have no need to."""
+    layout, threads = block.layout, 1
+    launch.pages, launch.width, launch.rank = page_count(block), row_bytes(layout), 0
+    for number in range(layout.rank):
+        axis = launch.axes[launch.rank]
+        if number == 0:
+            _take_row(axis, layout, unit)
+        elif number == layout.paged_axis:
+            _set_axis(axis, ceil_div(launch.pages, PAGES_PER_THREAD), 0, 0)
+            _set_axis(launch.inner, threads, 0, 0)
+            copy_struct(launch.groups, axis)
+        else:
+            _take_axis(axis, layout.axes[number])
+        threads *= axis.extent
+        launch.rank += (
+            axis.extent > 1 or unit == SKEWED
+        ) and not number == layout.paged_axis == layout.rank - 1
+    launch.threads = threads
 
 
 @helper

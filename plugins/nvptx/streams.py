@@ -10,6 +10,7 @@ from offload.native import HalfWord, Text, Word, address_of, compiled, helper, l
 from . import driver
 from .contexts import Context, enter, is_alive, leave, outcome_on_leaving, resolve_stream, retain_primary
 from .copying import copy_overlapping_block
+from .device_indices import close_report
 from .driver import CU_EVENT_DISABLE_TIMING, CU_STREAM_LEGACY, CUDA_ERROR_NOT_READY, made, ok
 from .gpus import CACHED_EVENTS, GPUS, Gpu
 
@@ -180,4 +181,5 @@ def stream_operations() -> StreamOperations:
         wait_for_event=address_of(_wait_for_event),
         query_event=address_of(_query_event),
         release_event=address_of(_release_event),
+        close_report=address_of(close_report),
     )

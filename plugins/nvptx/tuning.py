@@ -56,9 +56,14 @@ class _Tuning(Struct):
     widest_unit_factor: int = 32  # with loads of 16 bytes, so many more threads are better still
     skewed_below_unit: int = 4
     skewed_width: int = 192  # narrower rows are mostly edge
-    many_pages: int = 256  # more are listed in memory, rather than in the parameters of several launches
+    many_pages: int = (
+        256  # more are looked up in a table, rather than each being a block of the `rows` kernel
+    )
     pages_per_launch: int = 64 * KiB
-    uploaded_pages_bytes: int = 16 * MiB  # from here on, their list is read from the GPU's own memory
+    tiny_page_bytes: int = 256  # the list of larger pages is uploaded, rather than read across the bus
+    many_scattered_pages: int = (
+        8192  # from here on, a kernel looks for repeats in an index that is on the GPU
+    )
     tile_bytes: int = 16 * KiB
     tile_percent: int = 50  # how full tiles must be to beat the row kernel
 

@@ -236,8 +236,8 @@ def test_units_must_agree_where_both_sides_have_one():
 
 @pytest.mark.parametrize("place", ["gpu", "host-device"])
 def test_a_stand_in_device_refuses_what_a_gpu_does(place):
-    array, result = offload.to_device(np.arange(3), device=DEVICES[place]), np.zeros(3, int)
-    for call in (np.asarray, np.sum, lambda index: offload.copy_indexed(result, result, src_index=index)):
+    array = offload.to_device(np.arange(3), device=DEVICES[place])
+    for call in (np.asarray, np.sum):
         with pytest.raises(TypeError, match="to_host"):
             call(array)
 

@@ -6,15 +6,15 @@ import pytest
 from blocks import mirrored_array
 from machine import DEVICES
 
-from offload.device.contract import DONE
 from offload.dispatch.submission import BLOCKING
-from offload.entry.batches import Conflict, add_pair, execute_prepared, prepare
+from offload.entry.batches import add_pair, copy_pairs
 from offload.entry.copying import copy_views
-from offload.entry.indexed import copy_pages
+from offload.entry.indexed import IndexedCopy, add_layer, begin_selection, copy_selected, take_index
 from offload.entry.rectangles import Rectangle, copy_rectangle
-from offload.native import address_of, helper, libc, local, size_of
-from offload.transfer.batches import Batch, clear
+from offload.native import address_of, helper, local
+from offload.transfer.batches import Batch, begin_batch, clear
 from offload.transfer.blocks import HOST
+from offload.transfer.layouts import SRC
 from offload.transfer.views import View
 
 WIDTH = 5
@@ -29,15 +29,18 @@ def describe_rows(view: View, device: int, address: int, rows: int) -> None:
 @numba.njit(nogil=True)
 def use_each(device, there, here, index):
     """Rows 0 to 5 of `there` get rows 0, 1, 5, 2, 4 and 4 of `here`."""
-    dst, src, positions, no_index, row = local(View), local(View), local(View), local(View), 8 * WIDTH
+    dst, src, positions, copy, row = local(View), local(View), local(View), local(IndexedCopy), 8 * WIDTH
     describe_rows(dst, device, there, 2)
     describe_rows(src, HOST, here, 2)
     copied = copy_views(dst, src, BLOCKING, False)
 
     describe_rows(dst, device, there + 2 * row, 2)
     describe_rows(src, HOST, here, 6)
-    positions.address, positions.shape[0], no_index.shape[0] = index, 2, 0
-    paged = copy_pages(dst, src, no_index, positions, 0, 2, BLOCKING)
+    describe_rows(positions, HOST, index, 2)
+    positions.itemsize = positions.strides[0] = 8
+    paged = begin_selection(copy, 0, False, 0, BLOCKING) and take_index(copy, SRC, positions, True, "index")
+    paged = paged and add_layer(copy, dst, src, 0) and copy_selected(copy)
+    clear(copy.batch)
 
     describe_rows(dst, device, there + 4 * row, 1)
     describe_rows(src, HOST, here + 4 * row, 1)
@@ -47,19 +50,20 @@ def use_each(device, there, here, index):
     drawn = copy_rectangle(dst, src, rectangle, device, BLOCKING)
 
     batch, dst.address = local(Batch), there + 5 * row
-    libc.memset(batch, 0, size_of(Batch))
-    outcomes = add_pair(batch, dst, src), prepare(batch, local(Conflict)), execute_prepared(batch, BLOCKING)
+    begin_batch(batch)
+    outcomes = add_pair(batch, dst, src, 0), copy_pairs(batch, BLOCKING)
     clear(batch)
     return (copied, paged, drawn, *outcomes)
 
 
 @pytest.mark.parametrize("place", DEVICES)
 def test_an_njit_function_calls_each_entry_point(place):
-    for function in (copy_views, copy_pages, copy_rectangle, add_pair, prepare, execute_prepared, clear):
+    indexed = begin_selection, take_index, add_layer, copy_selected
+    for function in (copy_views, copy_rectangle, add_pair, copy_pairs, clear, *indexed):
         address_of(function)  # our own functions load what they call, but numba's do not
     memory, there, expected = mirrored_array(place, (6, WIDTH), "i8")
     here, index = np.arange(6 * WIDTH).reshape(6, WIDTH), np.array([-1, 2])
     address = there.ctypes.data if place == "host" else there.ptr
-    assert use_each(DEVICES[place], address, here.ctypes.data, index.ctypes.data) == (1, 1, 1, 1, DONE, DONE)
+    assert use_each(DEVICES[place], address, here.ctypes.data, index.ctypes.data) == (1,) * 5
     expected[:] = here[[0, 1, 5, 2, 4, 4]]
     memory.check()

@@ -21,6 +21,7 @@ KERNELS = {
         *kernels.OPTIONAL_KERNELS,
     )
 }
+_READ, _WRITE = 1, 2
 _BYTES = ir.IntType(8).as_pointer()
 
 # The words of the `state` array. The reachable regions follow.
@@ -39,6 +40,14 @@ def _translate(state, address, unit, is_shared, access):
     return state[_SINK]
 
 
+def _needing(access, method):
+    def emit(self, *arguments, **options):
+        self._access = access
+        return method(self, *arguments, **options)
+
+    return emit
+
+
 class _CpuEmitter(Emitter):
     """Emits `run(parameter, state, blocks_x, blocks_y, threads)`, which takes a block phase by phase."""
 
@@ -53,13 +62,10 @@ class _CpuEmitter(Emitter):
                     phase(self)
         self.builder.ret_void()
 
-    def load(self, *arguments, **options):
-        self._access = 1
-        return super().load(*arguments, **options)
-
-    def store(self, *arguments, **options):
-        self._access = 2
-        super().store(*arguments, **options)
+    load, load_integer = (_needing(_READ, method) for method in (Emitter.load, Emitter.load_integer))
+    store, atomic_or, fill_if_zero = (
+        _needing(_WRITE, method) for method in (Emitter.store, Emitter.atomic_or, Emitter.fill_if_zero)
+    )
 
     def pointer(self, address, unit, is_shared):
         translate = self.builder.inttoptr(

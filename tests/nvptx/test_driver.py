@@ -52,7 +52,7 @@ def test_every_entry_point_is_in_cuda_bindings():
 
 
 _C_INTS = ("int", "unsigned int", "CUdevice", "CUresult", "CUpointer_attribute", "CUstreamCaptureStatus")
-_C_INTS += ("CUstreamCaptureMode", "CUmemPool_attribute")
+_C_INTS += ("CUstreamCaptureMode", "CUmemPool_attribute", "unsigned char")  # C widens the last to an int
 # The bindings declare only the newest version. Ours is the one that every driver has.
 _OLDER_VERSIONS = {
     "cuCtxCreate": "CUcontext* pctx, unsigned int flags, CUdevice dev",

@@ -86,7 +86,8 @@ def test_small_pages_are_rearranged_by_one_kernel_in_scratch_memory(dst_place, s
         way.copy_indexed(dst, src, dst_index=to, src_index=from_, axis=1)
     expected[:, to] = values[:, from_]
     memory.check()
-    assert len(launches) == len(allocations) == len(frees) == 1
+    assert len(launches) == 1
+    assert len(allocations) == len(frees) == 2  # for the pages, and for their positions
 
 
 @pytest.mark.parametrize(("dst_place", "src_place"), ACROSS_THE_BUS)

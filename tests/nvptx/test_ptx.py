@@ -62,7 +62,11 @@ def test_threads_and_thread_blocks_get_their_own_numbers():
 
 @every_kernel
 def test_a_kernel_reads_the_dimensions_that_it_is_launched_with(name):
-    expected = {"%tid.x", "%ctaid.x", "%ctaid.y"} if name == "rows" else {"%tid.x", "%ctaid.x"}
+    expected = (
+        {"%tid.x", "%ctaid.x", "%ctaid.y"}
+        if name == "rows" or name.startswith("pages")
+        else {"%tid.x", "%ctaid.x"}
+    )
     assert set(re.findall(r"%n?(?:tid|ctaid)\.[xyz]", ptx_of(name))) == expected
 
 
@@ -106,8 +110,9 @@ def test_every_thread_passes_one_barrier_between_storing_a_tile_and_reading_it(n
 @pytest.mark.parametrize("name", [name for name in KERNELS if "_" in name])
 def test_accesses_are_as_wide_as_the_kernels_unit(name):
     unit = CHANNEL_WORD if name.startswith(("pixels", "planes")) else int(name.split("_")[1])
-    accesses = re.findall(r"(?:ld|st)\.(?:global|shared)(?:\.nc)?(?:\.v(\d))?\.[bu](\d+)", ptx_of(name))
+    accesses = re.findall(r"(?:ld|st)\.(?:global|shared)(?:\.nc)?(?:\.v(\d))?\.[bsu](\d+)", ptx_of(name))
     widths = {int(count or 1) * int(bits) // 8 for count, bits in accesses}
-    assert widths == ({1, SKEWED_WORD} if unit == SKEWED else {unit})
+    entry_widths = {4, 8} if name.startswith("pages") else set()
+    assert widths == ({1, SKEWED_WORD} if unit == SKEWED else {unit}) | entry_widths
     # A generic access would go to global memory too, but more slowly.
     assert set(re.findall(r"\b(?:ld|st)\.(\w+)", ptx_of(name))) <= {"param", "global", "shared"}

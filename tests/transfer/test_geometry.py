@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from offload.native import address_of
-from offload.transfer.batches import Batch, borrow, clear, extend
+from offload.transfer.batches import Batch, add_block, add_region, clear, extend
 from offload.transfer.blocks import HOST, Block, Region
 from offload.transfer.builder import BlockBuilder, add_axis, begin, normalise, place
 from offload.transfer.chunks import Split, plan_split, take_chunk, via_buffer
@@ -86,14 +86,15 @@ def test_two_legs_through_a_buffer_make_the_whole_copy():
 
 
 def test_a_batch_keeps_its_blocks_as_it_grows_and_shares_repeated_layouts():
-    batch, duplicate, single, expected = Batch(), Batch(), Batch(), []
+    batch, duplicate, expected = Batch(), Batch(), []
     for number, builder in enumerate(random_blocks(40)):
         for _ in range(5):
             builder.block.dst.address += 1
             builder.regions[SRC].device = number
-            borrow(single, builder, number != 30)
-            assert extend(batch, single)
+            assert all(add_region(batch, region) for region in builder.regions)
+            assert add_block(batch, builder.block, batch.region_count - 2, batch.region_count - 1)
             expected.append((moves(builder.block), number))
+    batch.direct_count = 30 * 5
     assert extend(duplicate, batch)
     ctypes.memset(address_of(batch.blocks), 0xFF, batch.end - address_of(batch.blocks))
     clear(batch)
@@ -102,5 +103,5 @@ def test_a_batch_keeps_its_blocks_as_it_grows_and_shares_repeated_layouts():
     assert [(moves(block), block.src.region.device) for block in blocks] == expected
     assert len({address_of(block.layout) for block in blocks}) <= 40
     assert duplicate.direct_count == 30 * 5
-    assert ctypes.sizeof(Block) == 7 * 8
+    assert ctypes.sizeof(Block) == 8 * 8
     clear(duplicate)

@@ -1,8 +1,8 @@
 """A small language for writing kernels as Python that emits LLVM IR, and its translation to PTX.
 
 A `Value` is a 64-bit integer, a condition, or a loaded unit. Comparisons look at the low 32 bits, the GPU's
-native width, so they are for counts and not for addresses. All that is particular to the GPU is in
-`GpuEmitter`, so another `Emitter` can run the same kernels on the CPU.
+native width, so they are for counts; `is_same` and `is_below` look at all 64. All that is particular to the
+GPU is in `GpuEmitter`, so another `Emitter` can run the same kernels on the CPU.
 """
 
 import abc
@@ -63,6 +63,13 @@ class Value:
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's values are not known yet; branch with `when`")
+
+    def is_same(self, other: "Value | int") -> "Value":
+        return Value(self.builder, self.builder.icmp_unsigned("==", self.ir, unwrap(other)))
+
+    def is_below(self, limit: "Value") -> "Value":
+        """Whether it is from 0 to below the limit."""
+        return Value(self.builder, self.builder.icmp_unsigned("<", self.ir, limit.ir))
 
     def assume_32_bits(self) -> "Value":
         """Lets the compiler use the GPU's native width."""
@@ -184,6 +191,24 @@ class Emitter(abc.ABC):
         # In a loop, an undefined value would keep its register from one turn to the next.
         merged.add_incoming(ir.Constant(value.type, None if self._open_loops else ir.Undefined), skipped)
         return Value(self.builder, merged)
+
+    def load_integer(self, address: Value, unit: int) -> Value:
+        """A signed one."""
+        return Value(
+            self.builder,
+            self.builder.sext(self.builder.load(self._typed(address, unit, False), align=unit), I64),
+        )
+
+    def atomic_or(self, address: Value, bits: Value) -> Value:
+        """Returns the old word."""
+        return Value(
+            self.builder, self.builder.atomic_rmw("or", self._typed(address, 8, False), bits.ir, "monotonic")
+        )
+
+    def fill_if_zero(self, address: Value, word: Value) -> Value:
+        """Atomically. Returns the old word."""
+        outcome = self.builder.cmpxchg(self._typed(address, 8, False), I64(0), word.ir, "monotonic")
+        return Value(self.builder, self.builder.extract_value(outcome, 0))
 
     def store(
         self, address: Value, unit: int, value: Value, *, only_if: Value, is_shared: bool = False

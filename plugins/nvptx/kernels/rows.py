@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from offload.native import Struct, helper
 
-from .axes import THREADS, UNITS, GridAxes, GridAxis, divide, unravel
+from .axes import PARAMETER_BYTES, THREADS, UNITS, GridAxes, GridAxis, divide, unravel
 from .emitter import Emitter, Kernel, Value
 
 SKEWED = 0  # in place of a unit: wide rows at any alignment, moved as aligned words
@@ -47,28 +47,13 @@ class RowTable(Struct):
     """Shapes, then a RowBlock for each `thread_block_y`. The `_at` fields are byte offsets into this."""
 
     blocks_at: int
-    rest: Annotated[list[int], 511]  # a kernel's parameters may take 4 KiB
+    rest: Annotated[list[int], PARAMETER_BYTES // 8 - 1]
 
 
 class SingleBlock(Struct):
     dst: int
     src: int
     turns: int  # for a `trickle` kernel: how many thread blocks of a full grid each of its few stands in for
-    shape: RowShape
-
-
-class PagedSide(Struct):
-    first: int
-    stride: int
-    is_listed: bool  # else the pages' positions are 0, 1, 2, ...
-    index: int
-
-
-class PagedBlock(Struct):
-    dst: PagedSide
-    src: PagedSide
-    threads: int
-    page: GridAxis  # its extent is the threads of one page
     shape: RowShape
 
 
@@ -82,13 +67,13 @@ class FillBlock(Struct):
 
 
 @dataclass(frozen=True)
-class _Step:
+class Step:
     dst: Value
     src: Value
     exists: Value
 
 
-def _steps(k: Emitter, shape: Any, unit: int, rest: Value, dst: Value, src: Value) -> list[_Step]:
+def _steps(k: Emitter, shape: Any, unit: int, rest: Value, dst: Value, src: Value) -> list[Step]:
     axis, spacing_bits, repeats = shape.repeated, shape.spacing_bits, shape.repeats
     first_neighbour = rest >> spacing_bits << spacing_bits
     first = (first_neighbour * repeats + rest - first_neighbour).assume_32_bits()
@@ -96,10 +81,10 @@ def _steps(k: Emitter, shape: Any, unit: int, rest: Value, dst: Value, src: Valu
     count = k.select(count < repeats, count, repeats)
     dst, src = dst + first * axis.dst_stride, src + first * axis.src_stride
     dst_step, src_step = axis.dst_stride << spacing_bits, axis.src_stride << spacing_bits
-    return [_Step(dst + n * dst_step, src + n * src_step, count > n) for n in range(most_repeats(unit))]
+    return [Step(dst + n * dst_step, src + n * src_step, count > n) for n in range(most_repeats(unit))]
 
 
-def _move_units(k: Emitter, steps: list[_Step], unit: int) -> None:
+def move_units(k: Emitter, steps: list[Step], unit: int) -> None:
     values = [k.load(step.src, unit, only_if=step.exists) for step in steps]
     for step, value in zip(steps, values, strict=True):
         k.store(step.dst, unit, value, only_if=step.exists)
@@ -110,7 +95,7 @@ def _splice(k: Emitter, low: Value, high: Value, skew: Value) -> Value:
     return k.select(skew > 0, low >> skew * 8 | high << -skew * 8 + 64, low)
 
 
-def _move_skewed(k: Emitter, steps: list[_Step], word_number: Value, width: Value) -> None:
+def move_skewed(k: Emitter, steps: list[Step], word_number: Value, width: Value) -> None:
     """Write one aligned word of each row, spliced from the two aligned source words that it straddles.
 
     Where one of the three would stick out of the row, the bytes move singly.
@@ -128,16 +113,16 @@ def _move_skewed(k: Emitter, steps: list[_Step], word_number: Value, width: Valu
         k.store(step.dst + start, size, _splice(k, low, high, skew), only_if=is_whole)
         with k.when(step.exists & ~is_whole):
             offsets = [start + byte for byte in range(size)]
-            edge = [_Step(step.dst + at, step.src + at, (at >= 0) & (at < width)) for at in offsets]
-            _move_units(k, edge, 1)
+            edge = [Step(step.dst + at, step.src + at, (at >= 0) & (at < width)) for at in offsets]
+            move_units(k, edge, 1)
 
 
 def _move(k: Emitter, shape: Any, unit: int, thread: Value, place: tuple[Value, Value, Value]) -> None:
     steps = _steps(k, shape, unit, *place)
     if unit == SKEWED:
-        _move_skewed(k, steps, divide(thread, shape.axes[0])[1], shape.width)
+        move_skewed(k, steps, divide(thread, shape.axes[0])[1], shape.width)
     else:
-        _move_units(k, steps, unit)
+        move_units(k, steps, unit)
 
 
 def _move_any_unit(k: Emitter, shape: Any, thread: Value, dst: Value, src: Value) -> None:
@@ -178,18 +163,6 @@ def _trickle(k: Emitter, *, unit: int) -> None:
         _copy_share(k, unit, k.thread_block_x * turns + turn)
 
 
-def _copy_pages(k: Emitter) -> None:
-    block, thread = k.parameter(PagedBlock), k.thread_block_x * THREADS + k.thread
-    with k.when(thread < block.threads):
-        page, thread = divide(thread, block.page)
-        starts = []
-        for side in (block.dst, block.src):
-            is_listed = side.is_listed > 0
-            position = k.select(is_listed, k.load(side.index + page * 8, 8, only_if=is_listed), page)
-            starts.append(side.first + position * side.stride)
-        _move_any_unit(k, block.shape, thread, *starts)
-
-
 def _fill(k: Emitter) -> None:
     block = k.parameter(FillBlock)
     shape, thread = block.shape, k.thread_block_x * THREADS + k.thread
@@ -208,7 +181,6 @@ def _fill(k: Emitter) -> None:
 
 
 ROWS_KERNEL = Kernel("rows", _copy_blocks, parameter_bytes=ctypes.sizeof(RowTable))
-PAGES_KERNEL = Kernel("pages", _copy_pages, parameter_bytes=ctypes.sizeof(PagedBlock))
 FILL_KERNEL = Kernel("fill", _fill, parameter_bytes=ctypes.sizeof(FillBlock))
 
 # These need half the registers of `rows`, and their short parameter saves a microsecond at launch.

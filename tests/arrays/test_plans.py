@@ -1,4 +1,4 @@
-"""`plan` and `copy_indexed`."""
+"""`plan`."""
 
 import copy
 import itertools
@@ -128,79 +128,8 @@ def test_a_plan_refuses_memory_that_was_freed():
 @pytest.mark.parametrize("src_place", ["host", "pinned", "gpu"])
 def test_small_blocks_go_in_one_launch(src_place):
     dst, src = (mirrored_array(place, (64, 100), "u1")[1] for place in ("gpu", src_place))
-    plan = offload.plan([(dst[row : row + 2, 1:70], src[row : row + 2, 3:72]) for row in range(0, 40, 2)])
+    windows = [np.s_[row : row + 2, 3 : 30 + row] for row in range(0, 40, 2)]
+    plan = offload.plan([(dst[window], src[window]) for window in windows])
     with overridden(TUNING, preferred_route=routes.AUTO), intercepted("cuLaunchKernel") as launches:
         plan()
     assert len(launches) == 1
-
-
-def check_random_pages(rng, dst_place, src_place, items):
-    shape, dtype = list(random_shape(rng, items)), random_dtype(rng)
-    axis, count = int(rng.integers(len(shape) + 1)), int(rng.choice([0, 1, 2, 7, 300 if items < 50 else 20]))
-    indices, shapes = {}, []
-    for name in ("dst_index", "src_index"):
-        length = count + int(rng.integers(0, 5))
-        if rng.random() < 0.75:
-            picked = rng.choice(length, count, replace=name == "src_index")
-            indices[name] = picked - length * rng.integers(0, 2, count)
-        shapes.append((*shape[:axis], length if name in indices else count, *shape[axis:]))
-    if 0 in shapes[0] + shapes[1]:
-        return
-    memory, dst, expected_dst = random_views(rng, dst_place, shapes[0], dtype)
-    _, src, expected_src = random_views(rng, src_place, shapes[1], dtype, may_broadcast=True)
-    offload.copy_indexed(dst, src, axis=axis, **indices)
-    dst_key, src_key = (
-        (slice(None),) * axis + (indices.get(name, slice(None)),) for name in ("dst_index", "src_index")
-    )
-    expected_dst[dst_key] = expected_src[src_key]
-    memory.check()
-
-
-@in_every_direction
-def test_random_pages(dst_place, src_place, route):
-    rng = np.random.default_rng(12)
-    for _ in range(25):
-        check_random_pages(rng, dst_place, src_place, items=20)
-
-
-@in_every_direction
-def test_pages_in_many_chunks(dst_place, src_place, tiny_thresholds):
-    rng = np.random.default_rng(13)
-    for _ in range(25):
-        check_random_pages(rng, dst_place, src_place, items=400)
-
-
-@pytest.mark.parametrize("place", ["host", "gpu"])
-def test_pages_within_one_array_and_from_one_page(place):
-    memory, pool, expected = mirrored_array(place, (6, 40), "i4")
-    offload.copy_indexed(pool, pool, dst_index=[0, 1, 2], src_index=(1, 2, 0))
-    expected[[0, 1, 2]] = expected[[1, 2, 0]]
-    offload.copy_indexed(pool, pool, dst_index=range(3, 5), src_index=[5])
-    expected[3:5] = expected[5]
-    offload.copy_indexed(pool, np.full((1, 1), 7, "i4"), dst_index=[9, 2], axis=-1)
-    expected[:, [9, 2]] = 7
-    memory.check()
-
-
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"dst_index": [0, 4]}, ValueError, r"dst_index holds 4, but the axis has length 4"),
-        ({"src_index": [-5, 0]}, ValueError, r"src_index holds -5"),
-        ({"src_index": np.array([0, 2**64 - 1], "u8")}, ValueError, "src_index"),
-        ({"dst_index": [3, -1]}, ValueError, "position 3 twice"),
-        ({"dst_index": [0, 1, 2]}, ValueError, "2 positions of src cannot fill 3"),
-        ({"dst_index": [0.0, 1.0]}, TypeError, "integers"),
-        ({"dst_index": [True, False]}, TypeError, "integers"),
-        ({"dst_index": [[0, 1]]}, TypeError, "integers"),
-        ({"dst_index": offload.to_device(np.arange(2))}, TypeError, "host memory"),
-        ({"axis": 2}, ValueError, "out of bounds"),
-    ],
-)
-def test_bad_indices_write_nothing(options, error, message):
-    memory, dst, _ = mirrored_array("gpu", (4, 3), "i4")
-    with pytest.raises(error, match=message):
-        offload.copy_indexed(
-            dst, np.zeros((4, 3), "i4"), **{"dst_index": [0, 1], "src_index": [2, 3]} | options
-        )
-    memory.check()

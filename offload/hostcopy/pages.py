@@ -1,0 +1,154 @@
+"""The host's innermost loops for small pages, in which the list of positions is what changes fastest."""
+
+from ..native import (
+    Struct,
+    address_of,
+    compiled,
+    helper,
+    inline,
+    local,
+    move_bytes,
+    prefetch,
+    prefetch_to_write,
+    static,
+    words,
+)
+from ..transfer.blocks import Block, side_of
+from ..transfer.builder import BlockBuilder, swap_axes
+from ..transfer.layouts import DST, SRC, row_bytes, stride
+from ..transfer.walk import Walk, advance, start_walk
+from .rows import move_ends
+from .tuning import HOST_TUNING
+
+_PAGES_IN_A_TILE = 256  # their cache lines stay at hand while each of their few rows takes its turn
+
+
+class _PageLoops(Struct):
+    try_copy: int  # the function's address, so that a program without pages need not load it
+
+
+PAGE_LOOPS = static(_PageLoops)
+
+
+class _Side(Struct):
+    address: int  # of position 0
+    stride: int
+    positions: int  # or 0
+    lowest: int
+    highest: int
+
+
+class _Pages(Struct):
+    dst: _Side
+    src: _Side
+    width: int
+    count: int
+    ahead: int  # how many pages ahead to prefetch; or 0
+
+
+@inline
+def _locate(address: int, step: int, positions: int, lowest: int, highest: int, page: int) -> int:
+    """`position_of`, on a _Side's fields, which then stay in registers."""
+    return address + step * (min(max(words(positions)[page], lowest), highest) if positions else page)
+
+
+@inline
+def _move_row(dst: int, src: int, width: int, unit: int) -> None:
+    """`unit` is a constant: the width; or its negative, for any width up to twice that; or else 0."""
+    if unit > 0:
+        move_bytes(dst, src, unit)
+    elif unit < 0:
+        move_ends(dst, src, width, -unit)
+    else:
+        for offset in range(0, width - 64, 64):
+            move_bytes(dst + offset, src + offset, 64)
+        move_bytes(dst + width - 64, src + width - 64, 64)
+
+
+@inline
+def _copy_rows(pages: _Pages, first: int, end: int, unit: int) -> None:
+    dst, dst_step, dst_list = pages.dst.address, pages.dst.stride, pages.dst.positions
+    src, src_step, src_list = pages.src.address, pages.src.stride, pages.src.positions
+    dst_low, dst_high, src_low, src_high = (
+        pages.dst.lowest,
+        pages.dst.highest,
+        pages.src.lowest,
+        pages.src.highest,
+    )
+    width, ahead, last = pages.width, pages.ahead, pages.count - 1
+    if unit > 0 and not (ahead or dst_list):  # a gather of cached items, where every instruction counts
+        for page in range(first, end):
+            position = min(max(words(src_list)[page], src_low), src_high)
+            move_bytes(dst + page * dst_step, src + position * src_step, unit)
+        return
+    for page in range(first, end):
+        if ahead:
+            later = min(page + ahead, last)
+            prefetch_to_write(_locate(dst, dst_step, dst_list, dst_low, dst_high, later))
+            prefetch(_locate(src, src_step, src_list, src_low, src_high, later))
+        to = _locate(dst, dst_step, dst_list, dst_low, dst_high, page)
+        _move_row(to, _locate(src, src_step, src_list, src_low, src_high, page), width, unit)
+
+
+@compiled
+def _copy_listed_rows(pages: _Pages, first: int, end: int) -> None:
+    width = pages.width
+    if width == 4:
+        _copy_rows(pages, first, end, 4)
+    elif width == 8:
+        _copy_rows(pages, first, end, 8)
+    elif width == 2:
+        _copy_rows(pages, first, end, 2)
+    elif width == 1:
+        _copy_rows(pages, first, end, 1)
+    elif width < 4:
+        _copy_rows(pages, first, end, -2)
+    elif width < 8:
+        _copy_rows(pages, first, end, -4)
+    elif width <= 16:
+        _copy_rows(pages, first, end, -8)
+    elif width <= 32:
+        _copy_rows(pages, first, end, -16)
+    elif width <= 64:
+        _copy_rows(pages, first, end, -32)
+    else:
+        _copy_rows(pages, first, end, 0)
+
+
+@helper
+def _take_side(pages: _Pages, taken: _Side, block: Block, side: int) -> None:
+    listing = block.paging.listings[side]
+    taken.stride, taken.positions = stride(block.layout.axes[1], side), side_of(block, side).pages
+    taken.lowest, taken.highest = listing.lowest, listing.highest
+    if taken.positions and (listing.highest - listing.lowest) * abs(taken.stride) > HOST_TUNING.cached_span:
+        pages.ahead = HOST_TUNING.prefetch_pages
+
+
+@compiled
+def _try_copy(chunk: BlockBuilder) -> bool:
+    """Copy a paged chunk, if each page is one short row or a few. It reorders the chunk's axes."""
+    block, layout, pages, walk = chunk.block, chunk.layout, local(_Pages), local(Walk)
+    pages.width, pages.count, pages.ahead = row_bytes(layout), layout.axes[layout.paged_axis].extent, 0
+    rows = layout.axes[1].extent if layout.paged_axis == 2 else 1
+    is_short = pages.width < (HOST_TUNING.libc_width if rows == 1 else HOST_TUNING.short_width + 1)
+    if layout.paged_axis > 2 or rows > min(HOST_TUNING.rows_in_a_small_page, pages.count) or not is_short:
+        return False
+    swap_axes(chunk, 1, layout.paged_axis)
+    _take_side(pages, pages.dst, block, DST)
+    _take_side(pages, pages.src, block, SRC)
+    block.dst.pages = block.src.pages = 0  # the walk takes only the other axes
+    tile = _PAGES_IN_A_TILE if rows > 1 else pages.count
+    for first in range(0, pages.count, tile):
+        start_walk(walk, block, 2)
+        while True:
+            pages.dst.address, pages.src.address = walk.dst, walk.src
+            _copy_listed_rows(pages, first, min(first + tile, pages.count))
+            if not advance(walk, block):
+                break
+    return True
+
+
+@helper
+def load_page_loops() -> None:
+    """Whoever makes paged Blocks calls it."""
+    PAGE_LOOPS.try_copy = address_of(_try_copy)
