@@ -19,7 +19,7 @@ from machine import FAKE, GPU, cuda
 
 import offload
 from offload.dispatch import current_streams
-from offload.interop import readers, storages, tensors
+from offload.interop import readers, storages, tensor_fields, tensors
 from offload.interop.dlpack import DLTensor
 from offload.interop.readers import describe
 from offload.interop.views import addresses_of
@@ -93,7 +93,7 @@ class _Storage:
 
     def __init__(self, tensor):
         _, start, stop = addresses_of(describe(tensor._memory))
-        self._inside = tensors.StorageImpl(references=2, data=start, nbytes=stop - start)
+        self._inside = tensor_fields.StorageImpl(references=2, data=start, nbytes=stop - start)
         self._cdata, self._memory, self.recorded = ctypes.addressof(self._inside), tensor._memory, set()
         self.device = tensor.device
 
@@ -117,7 +117,7 @@ class _Tensor(_Array, float):
     """It is a float so that, as in a real tensor, a word of the object holds the address of a TensorImpl."""
 
     def __new__(cls, memory, storage=None):
-        impl = tensors.TensorImpl()
+        impl = tensor_fields.TensorImpl()
         self = float.__new__(cls, *struct.unpack("d", struct.pack("q", ctypes.addressof(impl))))
         self._impl, self._cdata, self._version = impl, ctypes.addressof(impl), 0
         return self

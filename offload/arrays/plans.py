@@ -18,6 +18,8 @@ from ..interop.tensors import fingerprint, increment_versions, is_plain_tensor
 from ..interop.views import can_be_resized, prefetch_arrays
 from ..native import Object, address_of, as_method, compiled, helper, local, with_gil, without_gil
 from ..native.cpython import (
+    PyGC_Disable,
+    PyGC_Enable,
     PyList_Append,
     PyTuple_GetItem,
     PyTuple_Size,
@@ -30,12 +32,24 @@ from ..transfer.batches import Batch, clear
 
 
 @helper
+def _lock(array: Object, locks: Object) -> bool:
+    """NumPy refuses to resize an array that has a weak reference, even with `refcheck=False`.
+
+    The garbage collector would take longer over a million of those than we take over the whole plan.
+    """
+    was_collecting = PyGC_Disable()
+    is_locked = append_new(locks, PyWeakref_NewRef(array, 0))
+    if was_collecting:
+        PyGC_Enable()
+    return is_locked
+
+
+@helper
 def _sort_out(arrays: Object, tensors: Object, locks: Object) -> bool:
-    """NumPy refuses to resize an array that has a weak reference, even with `refcheck=False`."""
     for number in range(PyTuple_Size(arrays)):
         array = PyTuple_GetItem(arrays, number)
         prefetch_arrays(arrays, number)
-        if can_be_resized(array) and not append_new(locks, PyWeakref_NewRef(array, 0)):
+        if can_be_resized(array) and not _lock(array, locks):
             return False
         if is_plain_tensor(array) and PyList_Append(tensors, array) != 0:
             return False
@@ -83,20 +97,22 @@ class _Prepared:
         tensors: list[Any] = []
         self._arrays, self._locks = (dsts, srcs), list[object]()
         self._batch = _OwnedBatch()
-        self._described = _build(self._batch, dsts, srcs, written, tensors, self._locks)
+        self._described: list[Any] = _build(self._batch, dsts, srcs, written, tensors, self._locks)
         if self._described is None:
             raise last_exception("plan")
         others: dict[int, tuple[Any, Operand]] = {}
-        self.tensor_operands: list[object] = [*tensors]
         for array, operand in zip(self._described[::2], self._described[1::2], strict=True):
             kind: type = type(array)
             if type(operand) is TensorOperand:
                 tensors.append(operand.owner)
-                self.tensor_operands.append(operand)
             elif isinstance(operand, Operand) and reader_for(kind) not in (read_own, read_cupy):
                 others[id(array)] = array, operand
         self._others, self._tensors, self._written = list(others.values()), tuple(tensors), tuple(written)
         self._fingerprint = fingerprint(self._tensors) if tensors else (None, None)
+
+    def operands(self) -> tuple[object, ...]:
+        """What has to stay alive until a run is over, with each tensor where a queue will see it."""
+        return self, *self._tensors, *self._described
 
     def run(self, policy: ExecutionPolicy) -> bool:
         """False means that nothing was copied, because an array has moved or been pinned."""
@@ -152,7 +168,7 @@ def run_plan(plan: Plan, policy: ExecutionPolicy) -> tuple[object, ...]:
         prepared = plan._prepared = _Prepared(plan._dsts, plan._srcs)
         if not prepared.run(policy):
             raise ValueError("plan: an array has new storage each time it is read; use `copy`")
-    return () if policy is BLOCKING else (prepared, *prepared.tensor_operands)
+    return () if policy is BLOCKING else prepared.operands()
 
 
 def plan(pairs: Iterable[tuple[Any, Any]]) -> Plan:

@@ -6,7 +6,6 @@ from ..native import (
     address_of,
     call,
     compiled,
-    copy_struct,
     fence,
     helper,
     libc,
@@ -16,8 +15,8 @@ from ..native import (
 from ..transfer.blocks import Block, cross_axis, is_paged, regular_rank
 from ..transfer.builder import BlockBuilder, begin_from, swap_axes
 from ..transfer.chunks import Split, plan_split, take_chunk
-from ..transfer.layouts import DST, SRC, Axis, Layout, byte_count, ceil_div, row_bytes
-from ..transfer.walk import Walk, advance, start_walk
+from ..transfer.layouts import DST, SRC, byte_count, ceil_div, row_bytes
+from ..transfer.walk import Walk, advance, read_axis, start_walk
 from .pages import PAGE_LOOPS
 from .pool import POOL, share_out
 from .rows import Plane, copy_plane, square_side, transpose_plane
@@ -43,14 +42,6 @@ def _arrange(chunk: BlockBuilder) -> bool:
         swap_axes(chunk, 2, longest)
         swap_axes(chunk, 1, 2)
     return (cross != 0 or longest > 1) and axes[1].extent * axes[2].extent >= HOST_TUNING.smallest_tile
-
-
-@helper
-def _read_axis(loop: Axis, layout: Layout, walk: Walk, number: int) -> None:
-    """An axis that is missing, or is the walk's, becomes a loop of one step."""
-    loop.extent, loop.dst_stride, loop.src_stride = 1, 0, 0
-    if number < walk.first_axis:
-        copy_struct(loop, layout.axes[number])
 
 
 @helper
@@ -82,8 +73,8 @@ def _move_chunk(chunk: BlockBuilder, streaming: bool, is_woven: bool) -> None:
     plane.width, plane.streaming = row_bytes(chunk.layout), streaming
     # Prefetching past a strand would take the next one's lines away from the thread that is writing it.
     plane.write_ahead = 0 if is_woven else HOST_TUNING.prefetch_bytes
-    _read_axis(plane.inner, chunk.layout, walk, 1)
-    _read_axis(plane.outer, chunk.layout, walk, 2)
+    read_axis(plane.inner, chunk.layout, walk, 1)
+    read_axis(plane.outer, chunk.layout, walk, 2)
     while True:
         if is_tiled:
             _copy_in_tiles(walk.dst, walk.src, plane)

@@ -7,6 +7,7 @@ from ..native import (
     helper,
     inline,
     local,
+    long_list,
     move_bytes,
     prefetch,
     prefetch_to_write,
@@ -15,8 +16,8 @@ from ..native import (
 )
 from ..transfer.blocks import Block, side_of
 from ..transfer.builder import BlockBuilder, swap_axes
-from ..transfer.layouts import DST, SRC, row_bytes, stride
-from ..transfer.walk import Walk, advance, start_walk
+from ..transfer.layouts import DST, SRC, Axis, row_bytes, stride
+from ..transfer.walk import Walk, advance, read_axis, start_walk
 from .rows import move_ends
 from .tuning import HOST_TUNING
 
@@ -41,6 +42,7 @@ class _Side(Struct):
 class _Pages(Struct):
     dst: _Side
     src: _Side
+    outer: Axis  # the next after the pages'
     width: int
     count: int
     ahead: int  # how many pages ahead to prefetch; or 0
@@ -66,21 +68,39 @@ def _move_row(dst: int, src: int, width: int, unit: int) -> None:
 
 
 @inline
-def _copy_rows(pages: _Pages, first: int, end: int, unit: int) -> None:
-    dst, dst_step, dst_list = pages.dst.address, pages.dst.stride, pages.dst.positions
-    src, src_step, src_list = pages.src.address, pages.src.stride, pages.src.positions
-    dst_low, dst_high, src_low, src_high = (
+def _copy_items(dst: int, src: int, listed: _Side, first: int, end: int, unit: int, gathers: bool) -> None:
+    """For cached items that are adjacent on one side, where every instruction counts."""
+    positions, step, lowest, highest = (
+        long_list(listed.positions),
+        listed.stride,
+        listed.lowest,
+        listed.highest,
+    )
+    for page in range(first, end):
+        position = positions[page]
+        if not lowest <= position <= highest:  # see `position_of`
+            return
+        if gathers:
+            move_bytes(dst + page * unit, src + position * step, unit)
+        else:
+            move_bytes(dst + position * step, src + page * unit, unit)
+
+
+@inline
+def _copy_any_rows(dst: int, src: int, pages: _Pages, first: int, end: int, unit: int) -> None:
+    dst_step, dst_list, dst_low, dst_high = (
+        pages.dst.stride,
+        pages.dst.positions,
         pages.dst.lowest,
         pages.dst.highest,
+    )
+    src_step, src_list, src_low, src_high = (
+        pages.src.stride,
+        pages.src.positions,
         pages.src.lowest,
         pages.src.highest,
     )
     width, ahead, last = pages.width, pages.ahead, pages.count - 1
-    if unit > 0 and not (ahead or dst_list):  # a gather of cached items, where every instruction counts
-        for page in range(first, end):
-            position = min(max(words(src_list)[page], src_low), src_high)
-            move_bytes(dst + page * dst_step, src + position * src_step, unit)
-        return
     for page in range(first, end):
         if ahead:
             later = min(page + ahead, last)
@@ -90,6 +110,22 @@ def _copy_rows(pages: _Pages, first: int, end: int, unit: int) -> None:
         _move_row(to, _locate(src, src_step, src_list, src_low, src_high, page), width, unit)
 
 
+@inline
+def _copy_rows(pages: _Pages, first: int, end: int, unit: int) -> None:
+    dst, src, outer = pages.dst.address, pages.src.address, pages.outer
+    are_items = unit > 0 and pages.ahead == 0
+    gathers = are_items and pages.dst.positions == 0 and pages.dst.stride == unit
+    scatters = are_items and pages.src.positions == 0 and pages.src.stride == unit
+    for _ in range(outer.extent):
+        if gathers:
+            _copy_items(dst, src, pages.src, first, end, unit, True)
+        elif scatters:
+            _copy_items(dst, src, pages.dst, first, end, unit, False)
+        else:
+            _copy_any_rows(dst, src, pages, first, end, unit)
+        dst, src = dst + outer.dst_stride, src + outer.src_stride
+
+
 @compiled
 def _copy_listed_rows(pages: _Pages, first: int, end: int) -> None:
     width = pages.width
@@ -97,6 +133,8 @@ def _copy_listed_rows(pages: _Pages, first: int, end: int) -> None:
         _copy_rows(pages, first, end, 4)
     elif width == 8:
         _copy_rows(pages, first, end, 8)
+    elif width == 16:
+        _copy_rows(pages, first, end, 16)
     elif width == 2:
         _copy_rows(pages, first, end, 2)
     elif width == 1:
@@ -105,7 +143,7 @@ def _copy_listed_rows(pages: _Pages, first: int, end: int) -> None:
         _copy_rows(pages, first, end, -2)
     elif width < 8:
         _copy_rows(pages, first, end, -4)
-    elif width <= 16:
+    elif width < 16:
         _copy_rows(pages, first, end, -8)
     elif width <= 32:
         _copy_rows(pages, first, end, -16)
@@ -139,7 +177,8 @@ def _try_copy(chunk: BlockBuilder) -> bool:
     block.dst.pages = block.src.pages = 0  # the walk takes only the other axes
     tile = _PAGES_IN_A_TILE if rows > 1 else pages.count
     for first in range(0, pages.count, tile):
-        start_walk(walk, block, 2)
+        start_walk(walk, block, 3)
+        read_axis(pages.outer, layout, walk, 2)
         while True:
             pages.dst.address, pages.src.address = walk.dst, walk.src
             _copy_listed_rows(pages, first, min(first + tile, pages.count))

@@ -26,7 +26,7 @@ class _HostTuning(Struct):
     # and ending. A longer axis then becomes the inner one.
     few_rows: int = 8
     short_width: int = 32
-    cached_span: int = 1 * MiB  # listed rows that lie farther apart are worth prefetching
+    cached_span: int = 16 * MiB  # listed rows that lie farther apart are worth prefetching
     rows_in_a_small_page: int = 16
     tile_side: int = 64  # items
     smallest_tile: int = 256  # items; a smaller plane is copied whole

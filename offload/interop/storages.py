@@ -26,7 +26,8 @@ from ..native.cpython import (
     store_names,
 )
 from .operand import TensorOperand
-from .tensors import TORCH, StorageImpl, is_plain_tensor, storage_of
+from .tensor_fields import FIELDS, StorageImpl, storage_of
+from .tensors import TORCH, is_plain_tensor
 
 _DATA, _NBYTES = StorageImpl.data.offset, StorageImpl.nbytes.offset  # type: ignore[attr-defined]
 _OWNER = TensorOperand._fields.index("owner")
@@ -121,7 +122,7 @@ def _protect_tensor(task: Task, tensor: Object, device: int, stream: Object) -> 
     is_recorded = stream != 0 and _is_on(tensor, device)
     if is_recorded:
         Py_DecRef(PyObject_CallMethodObjArgs(tensor, _OBJECTS.record_stream, stream, 0))
-    if TORCH.impl_word and not (
+    if FIELDS.impl_word and not (
         add_guard(task, storage_of(tensor) + _DATA, is_recorded)
         and add_guard(task, storage_of(tensor) + _NBYTES, is_recorded)
     ):
@@ -140,9 +141,9 @@ def protect(task: Task, operands: Object, device: int, stream: Object = 0) -> Ob
     for number in range(PyTuple_Size(operands) if storages else 0):
         tensor = _tensor_in(operands, number)
         if tensor and not (
-            TORCH.impl_word and storage_of(tensor) == latest
+            FIELDS.impl_word and storage_of(tensor) == latest
         ):  # views of one tensor come in runs
-            latest = TORCH.impl_word and storage_of(tensor)
+            latest = FIELDS.impl_word and storage_of(tensor)
             storage = PyObject_CallMethodObjArgs(tensor, _OBJECTS.untyped_storage, 0)
             is_held = storage != 0 and PyList_Append(storages, storage) == 0
             Py_DecRef(storage)

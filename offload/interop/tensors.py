@@ -1,4 +1,4 @@
-"""Reading a plain PyTorch tensor from compiled code, through DLPack's C exchange API.
+"""Reading a plain PyTorch tensor from compiled code, through its fields or DLPack's C exchange API.
 
 That is several times as quick as `readers.read_tensor`, which takes over whenever this declines a tensor.
 """
@@ -21,7 +21,6 @@ from ..native import (
     helper,
     local,
     prefetch,
-    size_of,
     static,
     words,
 )
@@ -40,14 +39,28 @@ from ..native.cpython import (
 )
 from ..transfer.blocks import HOST, Span
 from ..transfer.layouts import MAX_RANK
+from ..transfer.position_sets import SCRAMBLER
 from ..transfer.views import View, find_view_span
 from . import dlpack
 from .dtypes import named_type
+from .tensor_fields import (
+    FIELDS,
+    StorageImpl,
+    entry_for,
+    find_fields,
+    has_readable_fields,
+    impl_of,
+    is_of_kind,
+    prefetch_impl,
+    prefetch_storage,
+    read_fields,
+    remember_kind,
+    storage_of,
+)
 
 _TYPES = {name: named_type(name, bits // 8) for (_, bits), name in dlpack.TYPE_NAMES.items()}
 _TYPE_COUNT = len(_TYPES)
-_TENSOR_IMPL_BYTES = 256
-_SCRAMBLER = 0x2545F4914F6CDD1D
+PREFETCH_STAGE = 4
 
 
 class _ExchangeApi(Struct):
@@ -56,23 +69,6 @@ class _ExchangeApi(Struct):
     unused: Annotated[list[int], 4]
     dltensor_from_py_object_no_sync: int
     current_work_stream: int
-
-
-class TensorImpl(Struct):
-    """The leading fields of PyTorch's C++ class. `learn` tries them, and we do without if they have moved."""
-
-    virtual_table: int
-    counts: int
-    storage: int  # the address of a StorageImpl, or 0
-
-
-class StorageImpl(Struct):
-    virtual_table: int
-    references: Int32
-    weak_references: Int32  # its sign says that one of the `references` is a Python object's
-    data: int
-    deleter_and_device: Annotated[list[int], 3]
-    nbytes: int
 
 
 class _Type(Struct):
@@ -88,7 +84,6 @@ class _Torch(Struct):
     parameter_class: int
     stream_class: int
     api: int
-    impl_word: int  # which word of a tensor object holds the address of its TensorImpl; 0 if that is unknown
     false: int
     requires_grad: int
     is_conj: int
@@ -119,17 +114,6 @@ def current_stream_function(torch: Any) -> int:
     return api and at(_ExchangeApi, api).current_work_stream
 
 
-def _find_impl_word(sample: Any) -> int:
-    storage = sample.untyped_storage()
-    inside = at(StorageImpl, storage._cdata)
-    if at(TensorImpl, sample._cdata).storage != storage._cdata:
-        return 0
-    if (inside.data, inside.nbytes) != (storage.data_ptr(), storage.nbytes()):
-        return 0
-    fields = words(id(sample))[: type(sample).__basicsize__ // 8]
-    return fields.index(sample._cdata) if sample._cdata in fields else 0
-
-
 def _version_incrementer(torch: Any, sample: Any) -> Any:
     """PyTorch's public function is three times as slow, and before 2.5 neither takes several tensors."""
     with contextlib.suppress(RuntimeError, TypeError):
@@ -146,8 +130,9 @@ def learn(torch: Any) -> None:
     if type(sample) is not torch.Tensor:  # one of PyTorch's modes is faking tensors at the moment
         return
     TORCH.stream_class = id(torch.cuda.Stream)
-    TORCH.impl_word, TORCH.api = _find_impl_word(sample), _exchange_api(torch)
-    if TORCH.impl_word and TORCH.api:
+    TORCH.api = _exchange_api(torch)
+    find_fields(torch, sample)
+    if FIELDS.impl_word and TORCH.api:
         for known, (name, ours) in zip(TORCH.types, _TYPES.items(), strict=True):
             known.theirs, known.ours, known.itemsize = id(getattr(torch, name, None)), id(ours), ours.itemsize
         TORCH.false, TORCH.is_grad_enabled = id(False), id(torch.is_grad_enabled)
@@ -178,22 +163,6 @@ def increment_all_versions(tensors: Object) -> bool:
 
 
 @helper
-def storage_of(tensor: Object) -> int:
-    return at(TensorImpl, words(tensor)[TORCH.impl_word]).storage
-
-
-@helper
-def prefetch_tensor(farther: Object, nearer: Object) -> None:
-    """Start loading the one's TensorImpl, and the other's StorageImpl. Either may be any object."""
-    if is_plain_tensor(farther):
-        for offset in range(0, _TENSOR_IMPL_BYTES, 64):
-            prefetch(words(farther)[TORCH.impl_word] + offset)
-    if is_plain_tensor(nearer):
-        prefetch(storage_of(nearer))
-        prefetch(storage_of(nearer) + size_of(StorageImpl))
-
-
-@helper
 def shares_storage(tensor: Object) -> bool:
     """For a plain tensor: whether another has the same storage, as a view's base does."""
     storage = at(StorageImpl, storage_of(tensor))
@@ -216,6 +185,8 @@ def _export(exported: dlpack.DLTensor, tensor: Object) -> bool:
 
 @helper
 def _may_be_written(tensor: Object) -> bool:
+    if FIELDS.geometry_at and not impl_of(tensor).autograd_meta:
+        return True
     answer = PyObject_GetAttr(tensor, TORCH.requires_grad)
     return _is_false(answer) or (
         answer != 0 and _is_false(PyObject_CallFunctionObjArgs(TORCH.is_grad_enabled, 0))
@@ -230,27 +201,48 @@ def _lies_in_storage(view: View, storage: StorageImpl) -> bool:
 
 
 @helper
-def _read(view: View, tensor: Object, itemsize: int, is_written: bool) -> bool:
+def _read_exported(view: View, tensor: Object, itemsize: int) -> bool:
     exported = local(dlpack.DLTensor)
     if not (
-        (not is_written or _may_be_written(tensor))
-        and _is_false(PyObject_CallMethodObjArgs(tensor, TORCH.is_conj, 0))
+        _is_false(PyObject_CallMethodObjArgs(tensor, TORCH.is_conj, 0))
         and _is_false(PyObject_CallMethodObjArgs(tensor, TORCH.is_neg, 0))
         and _export(exported, tensor)
         and exported.ndim <= MAX_RANK
     ):
         return False
-    view.device = HOST
-    if exported.device_type != DLPACK_CPU:
-        view.device = exported.device_id  # GPUs come first, so their ordinals are their numbers
-        if exported.device_type != DLPACK_CUDA or not is_open_gpu(view.device):
-            return False
-    view.address, view.stream = exported.data + exported.byte_offset, 0
-    view.rank, view.itemsize, view.is_writable, view.is_bare = exported.ndim, itemsize, True, False
+    # GPUs come first, so their ordinals are their numbers.
+    view.device = HOST if exported.device_type == DLPACK_CPU else exported.device_id
+    view.address, view.rank, view.itemsize = exported.data + exported.byte_offset, exported.ndim, itemsize
     for axis in range(view.rank):
         view.shape[axis] = words(exported.shape)[axis]
         view.strides[axis] = words(exported.strides)[axis] * itemsize
-    return _lies_in_storage(view, at(StorageImpl, storage_of(tensor)))
+    return exported.device_type in (DLPACK_CPU, DLPACK_CUDA)
+
+
+@helper
+def _ask_tensor(view: View, tensor: Object) -> int:
+    # Several of PyTorch's dtypes have the same code in a DLTensor, so look at the dtype object itself.
+    theirs = PyObject_GetAttr(tensor, TORCH.dtype)
+    Py_DecRef(theirs)
+    for number in range(_TYPE_COUNT):
+        known = TORCH.types[number]
+        if known.theirs == theirs:
+            return known.ours if _read_exported(view, tensor, known.itemsize) else 0
+    return 0
+
+
+@helper
+def _read(view: View, tensor: Object) -> int:
+    if not has_readable_fields(tensor):
+        return _ask_tensor(view, tensor)
+    if not is_of_kind(tensor, entry_for(tensor)):
+        dtype = _ask_tensor(view, tensor)
+        if not dtype:
+            return 0
+        remember_kind(tensor, dtype, view)
+    kind = entry_for(tensor)
+    read_fields(view, tensor, kind)
+    return kind.dtype
 
 
 @compiled
@@ -258,20 +250,36 @@ def read_tensor_quickly(view: View, array: Object, is_written: bool) -> int:
     """The address of our dtype object for it, or 0 to decline. The caller holds the GIL."""
     if not is_plain_tensor(array):
         return 0
-    # Several of PyTorch's dtypes have the same code in a DLTensor, so look at the dtype object itself.
-    theirs = PyObject_GetAttr(array, TORCH.dtype)
-    Py_DecRef(theirs)
-    for number in range(_TYPE_COUNT):
-        known = TORCH.types[number]
-        if known.theirs == theirs and _read(view, array, known.itemsize, is_written):
-            return known.ours
+    dtype = _read(view, array) if not is_written or _may_be_written(array) else 0
+    view.stream, view.is_writable, view.is_bare = 0, True, False
+    if (
+        dtype
+        and (view.device == HOST or is_open_gpu(view.device))
+        and _lies_in_storage(view, at(StorageImpl, storage_of(array)))
+    ):
+        return dtype
     PyErr_Clear()
     return 0
 
 
 @helper
+def prefetch_tensors(arrays: Object, number: int) -> None:
+    """For a loop over a tuple of any objects. Each leads to another, so they are loaded in stages."""
+    if number + 3 * PREFETCH_STAGE < PyTuple_Size(arrays):
+        prefetch(PyTuple_GetItem(arrays, number + 3 * PREFETCH_STAGE))
+        farther, nearer = (
+            PyTuple_GetItem(arrays, number + 2 * PREFETCH_STAGE),
+            PyTuple_GetItem(arrays, number + PREFETCH_STAGE),
+        )
+        if is_plain_tensor(farther):
+            prefetch_impl(farther)
+        if is_plain_tensor(nearer):
+            prefetch_storage(nearer)
+
+
+@helper
 def _mix(digest: int, word: int) -> int:
-    product = (digest ^ word) * _SCRAMBLER
+    product = (digest ^ word) * SCRAMBLER
     return product ^ (product >> 32 & 0xFFFFFFFF)
 
 
@@ -281,6 +289,7 @@ def _digest(tensors: Object) -> Object:
     places, forms, exported = 1, 1, local(dlpack.DLTensor)
     for number in range(PyTuple_Size(tensors)):
         tensor = PyTuple_GetItem(tensors, number)
+        prefetch_tensors(tensors, number)
         if not _export(exported, tensor):
             PyErr_Clear()
             return Py_BuildValue("")

@@ -35,12 +35,11 @@ from ..transfer.views import View, find_view_span
 from .cupy_arrays import is_cupy_array, is_cupy_view, read_cupy_quickly
 from .dtypes import ForeignType, ItemType
 from .operand import Operand, OwnArray
-from .tensors import is_plain_tensor, prefetch_tensor, read_tensor_quickly, shares_storage
+from .tensors import PREFETCH_STAGE, is_plain_tensor, prefetch_tensors, read_tensor_quickly, shares_storage
 
 _ADDRESS, _SHAPE, _STRIDES, _ITEMSIZE, _DEVICE, _STREAM, _IS_WRITABLE, _DTYPE = range(
     Operand._fields.index("owner")
 )
-_STAGE = 4
 
 
 class _Objects(Struct):
@@ -154,18 +153,13 @@ def read_plain_array(view: View, array: Object, is_written: bool) -> int:
 
 @helper
 def prefetch_arrays(arrays: Object, number: int) -> None:
-    """For a loop over a tuple. Each object leads to another, so they are loaded in stages."""
-    if number + 3 * _STAGE >= PyTuple_Size(arrays):
-        return
-    farthest, nearer = (
-        PyTuple_GetItem(arrays, number + 3 * _STAGE),
-        PyTuple_GetItem(arrays, number + 2 * _STAGE),
-    )
-    prefetch(farthest)
-    prefetch(farthest + size_of(PyArrayObject))
-    if at(PyObject, nearer).type == _OBJECTS.ndarray:
-        prefetch(at(PyArrayObject, nearer).dimensions)
-    prefetch_tensor(nearer, PyTuple_GetItem(arrays, number + _STAGE))
+    """`prefetch_tensors`, and the same for NumPy's arrays."""
+    prefetch_tensors(arrays, number)
+    if number + 3 * PREFETCH_STAGE < PyTuple_Size(arrays):
+        prefetch(PyTuple_GetItem(arrays, number + 3 * PREFETCH_STAGE) + size_of(PyArrayObject))
+        nearer = PyTuple_GetItem(arrays, number + PREFETCH_STAGE)
+        if at(PyObject, nearer).type == _OBJECTS.ndarray:
+            prefetch(at(PyArrayObject, nearer).dimensions)
 
 
 @helper

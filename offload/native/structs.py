@@ -54,6 +54,10 @@ def _address_type(target: type["Struct"]) -> type[_Address]:
     return type(f"{target.__name__}Address", (_Address,), {"target": target})
 
 
+class _ListedWord(ctypes.c_int64):
+    """The element of a `long_list`."""
+
+
 class _PointerField:
     """Makes a `Pointer` field behave in Python as it does in compiled code."""
 
@@ -206,13 +210,25 @@ def _set_field(context: Any, builder: Any, call: Any, values: Any, name: str) ->
     _write(CallSite(context, builder, call.args, values), *_field(builder, call.args[0], values[0], name))
 
 
+def _listed_word(site: CallSite) -> Any:
+    return site.builder.gep(pointer(site.builder, site.word(0)), [site.word(1)], inbounds=True)
+
+
 def _get_element(context: Any, builder: Any, call: Any, values: Any) -> Any:
-    return _read(builder, *_element(CallSite(context, builder, call.args, values)))
+    site = CallSite(context, builder, call.args, values)
+    return (
+        builder.load(_listed_word(site))
+        if call.args[0].element is _ListedWord
+        else _read(builder, *_element(site))
+    )
 
 
 def _set_element(context: Any, builder: Any, call: Any, values: Any) -> None:
     site = CallSite(context, builder, call.args, values)
-    _write(site, *_element(site))
+    if call.args[0].element is _ListedWord:
+        builder.store(site.word(-1), _listed_word(site))
+    else:
+        _write(site, *_element(site))
 
 
 infer_getattr(_Fields)
@@ -234,6 +250,12 @@ def at(struct: type[S], address: int) -> S:
 def words(address: int) -> list[int]:
     """The 64-bit integers that start at `address`."""
     return typing.cast(list[int], ctypes.cast(address, ctypes.POINTER(ctypes.c_int64)))
+
+
+@primitive(lambda site: site.word(0), Reference(_ListedWord))
+def long_list(address: int) -> list[int]:
+    """`words`, indexed so that LLVM can vectorise a loop over them. That makes a short loop slower."""
+    return words(address)
 
 
 @primitive(lambda site: I64(ctypes.sizeof(site.types[0].struct)))

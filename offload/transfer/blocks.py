@@ -9,7 +9,7 @@ In a *paged* Block, one axis visits the positions that a side lists, rather than
 from typing import Annotated
 
 from ..native import Pointer, Struct, Text, helper, inline, words
-from .layouts import DST, Layout, row_bytes, stride
+from .layouts import DST, Layout, are_equal, row_bytes, stride
 
 HOST = -1
 
@@ -150,6 +150,24 @@ def highest_step(block: Block, side: int, number: int) -> int:
     if is_listed(block, side, number):
         return block.paging.listings[side].highest
     return block.layout.axes[number].extent - 1
+
+
+@helper
+def are_alike(one: Block, other: Block, alignment: int) -> bool:
+    """Whether two Blocks of a batch differ only by multiples of `alignment` in their addresses.
+
+    Then what was decided for the one holds for the other, as for the layers of a model.
+    """
+    for side in range(2):
+        here, there = side_of(one, side), side_of(other, side)
+        if (
+            here.pages != there.pages
+            or (here.address ^ there.address) & alignment - 1
+            or here.region.kind != there.region.kind
+            or here.region.ordinal != there.region.ordinal
+        ):
+            return False
+    return are_equal(one.layout, other.layout)
 
 
 @helper

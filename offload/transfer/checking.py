@@ -7,7 +7,7 @@ only one of them, and is not even copied if the caller allows that.
 from errno import EINVAL
 
 from ..core.errors import fail
-from ..native import compiled, helper, inline, libc, load_integer, words
+from ..native import compiled, helper, inline, libc, load_integer, long_list, words
 from .batches import Batch, add_annex
 from .layouts import DST, SRC
 from .repeats import refuse_overlapping_rectangles, refuse_repeats
@@ -55,11 +55,11 @@ def widen(index: Index, selection: Selection, owner: Batch) -> bool:
 
 @helper
 def _add_column(index: Index, selection: Selection, column: int) -> None:
-    positions, entries = words(index.positions), words(index.address + column * index.column_stride)
+    positions, entries = long_list(index.positions), long_list(index.address + column * index.column_stride)
     limit, step, wrap = index.limits[column], index.steps[column], index.wrap
     has_padding, padding, has_wrapped = index.has_padding != 0, selection.padding, False
     for row in range(selection.count):
-        entry, so_far = entries[row], positions[row] if column else 0
+        entry, so_far = entries[row], positions[row]
         is_padding = has_padding & (entry == padding)
         has_wrapped |= (entry < 0) & (not is_padding)
         entry += wrap if entry < 0 else 0
@@ -72,7 +72,7 @@ def _add_column(index: Index, selection: Selection, column: int) -> None:
 def _is_clean(index: Index, selection: Selection, side: int) -> bool:
     """Whether the entries of an index are its positions as they stand."""
     listing = selection.paging.listings[side]
-    survey(listing, words(index.address), selection.count)
+    survey(listing, index.address, selection.count)
     may_be_padded = index.has_padding != 0 and listing.lowest <= selection.padding <= listing.highest
     return listing.lowest >= 0 and listing.highest < index.limits[0] and not may_be_padded
 
@@ -92,10 +92,10 @@ def _list_positions(selection: Selection, side: int, owner: Batch, may_borrow: b
     index.positions = add_annex(owner, 8 * selection.count)
     if not index.positions:
         return False
-    libc.memset(index.positions, 0, 0 if selection.columns else 8 * selection.count)
+    libc.memset(index.positions, 0, 8 * selection.count)
     for column in range(selection.columns):
         _add_column(index, selection, column)
-    survey(selection.paging.listings[side], words(index.positions), selection.count)
+    survey(selection.paging.listings[side], index.positions, selection.count)
     return True
 
 
@@ -163,7 +163,7 @@ def _drop_marked_rows(selection: Selection) -> None:
         kept += position > _OUT_OF_RANGE
     selection.count = kept
     for side in range(2 if kept else 0):
-        survey(selection.paging.listings[side], words(selection.indices[side].positions), kept)
+        survey(selection.paging.listings[side], selection.indices[side].positions, kept)
 
 
 @helper

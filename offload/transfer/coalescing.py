@@ -63,7 +63,7 @@ def page_blocks(paged: BlockBuilder, blocks: Block, run: Key, count: int, owner:
         positions, origin = words(side_of(paged.block, side).pages), side_of(paged.block, side).address
         for place in range(count):
             positions[place] = side_of(blocks[run[place].number], side).address - origin
-        survey(paging.listings[side], positions, count)
+        survey(paging.listings[side], address_of(positions), count)
         if paged.block.dst.pages:  # one side must stay paged, or the Block would need normalising
             unlist_if_even(paged, side, spacing_of(paging.listings[side], positions, count))
     return True

@@ -60,7 +60,10 @@ def stored_size(layout: Layout) -> int:
 
 @helper
 def are_equal(one: Layout, other: Layout) -> bool:
-    return one.rank == other.rank and libc.memcmp(one, other, stored_size(one)) == 0
+    if address_of(one) == address_of(other):
+        return True
+    is_close = one.rank == other.rank and one.axes[0].extent == other.axes[0].extent
+    return is_close and libc.memcmp(one, other, stored_size(one)) == 0
 
 
 @inline

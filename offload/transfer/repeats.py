@@ -3,7 +3,7 @@
 from errno import EINVAL, ENOMEM
 
 from ..core.errors import fail
-from ..native import compiled, helper, libc, local, words
+from ..native import address_of, compiled, helper, libc, local, long_list, words
 from .box_trees import NO_BOX, BoxTree, begin_tree, box_at, build_tree, next_meeting, set_range
 from .layouts import DST, SRC
 from .position_sets import PositionSet, begin_set, look_up
@@ -73,14 +73,19 @@ def _column(selection: Selection, column: int) -> list[int]:
 
 
 @helper
-def _add_to_cells(cells: list[int], offsets: list[int], count: int, size: int, across: int) -> bool:
+def _add_to_cells(numbers: list[int], column: list[int], count: int, size: int, across: int) -> bool:
     """Number the rectangles along one more axis of a grid; False if they do not lie on one."""
+    cells, offsets = long_list(address_of(numbers)), long_list(address_of(column))
     phase, strays, bits = offsets[0] % size, 0, 0
     while 1 << bits < size:
         bits += 1
-    for row in range(count):
-        cell = offsets[row] >> bits if 1 << bits == size else offsets[row] // size
-        cells[row], strays = cells[row] * across + cell, strays | offsets[row] - cell * size ^ phase
+    for row in range(count if 1 << bits == size else 0):  # a shift is many times as quick as a division
+        cells[row], strays = (
+            cells[row] * across + (offsets[row] >> bits),
+            strays | offsets[row] & size - 1 ^ phase,
+        )
+    for row in range(0 if 1 << bits == size else count):
+        cells[row], strays = cells[row] * across + offsets[row] // size, strays | offsets[row] % size ^ phase
     return strays == 0
 
 

@@ -11,7 +11,7 @@ from errno import ERANGE
 from typing import Annotated
 
 from ..core.errors import fail
-from ..native import Struct, Text, address_of, at, helper, inline
+from ..native import Struct, Text, address_of, at, compiled, helper, inline, long_list
 from .blocks import FIRST_UNREAD, HOST, Block, Listing, Paging, Region, side_of
 from .builder import BlockBuilder, list_pages, normalise
 from .layouts import DST, SRC, PerAxis, stride
@@ -84,9 +84,10 @@ def bound_by_limits(selection: Selection) -> None:
             listing.bits |= index.steps[column] if reach else 0
 
 
-@helper
-def survey(listing: Listing, positions: list[int], count: int) -> None:
-    """There must be at least one."""
+@compiled
+def survey(listing: Listing, listed: int, count: int) -> None:
+    """For the positions at an address. There must be at least one."""
+    positions = long_list(listed)
     lowest = highest = bits = positions[0]
     for page in range(count):
         position = positions[page]

@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
-from ..native import Struct, helper
+from ..native import Struct, copy_struct, helper
 from .blocks import Block, is_paged, position_of, regular_rank
-from .layouts import DST, SRC, PerAxis
+from .layouts import DST, SRC, Axis, Layout, PerAxis
 
 
 class Walk(Struct):
@@ -29,6 +29,14 @@ def start_walk(walk: Walk, block: Block, inner_axes: int) -> None:
     walk.first_axis = min(inner_axes, regular_rank(block))
     for number in range(walk.first_axis, block.layout.rank):
         walk.step[number] = 0
+
+
+@helper
+def read_axis(loop: Axis, layout: Layout, walk: Walk, number: int) -> None:
+    """For the caller's own loops. An axis that is missing, or is the walk's, becomes a loop of one step."""
+    loop.extent, loop.dst_stride, loop.src_stride = 1, 0, 0
+    if number < walk.first_axis:
+        copy_struct(loop, layout.axes[number])
 
 
 @helper

@@ -7,7 +7,7 @@ pays for each call and each row. The estimates here give a time as the bytes tha
 
 from offload.device.contract import ExecutionPolicy
 from offload.native import address_of, compiled, helper, local
-from offload.transfer.blocks import WIDE_ROW, Block, is_unread, regular_rank
+from offload.transfer.blocks import WIDE_ROW, Block, are_alike, is_unread, regular_rank
 from offload.transfer.builder import BlockBuilder, begin_from, swap_axes
 from offload.transfer.layouts import SIZE_LIMIT, SRC, byte_count, packed_size, row_bytes, stride
 
@@ -102,11 +102,11 @@ def is_easy_for_engine(block: Block, is_alone: bool, policy: ExecutionPolicy) ->
 
 
 @helper
-def _start_engine(rows: RowList, block: Block, policy: ExecutionPolicy) -> int:
-    arranged = local(BlockBuilder)
+def _rank_of_calls(arranged: BlockBuilder, block: Block, policy: ExecutionPolicy) -> int:
+    """Arrange the block, and say how many of its axes each of the driver's copies should cover."""
     _arrange(arranged, block)
     is_listed = _cost_of_a_row(arranged.block, policy) < TUNING.call_cost // _rows_in_a_call(arranged.block)
-    return start_calls(arranged.block, rows, 1 if is_listed else pitched_rank(arranged.block), False)
+    return 1 if is_listed else pitched_rank(arranged.block)
 
 
 @compiled
@@ -115,11 +115,18 @@ def enqueue(gpu: Gpu, blocks: Block, count: int, stream: int, policy: ExecutionP
     rows, launch, result = local(RowList), local(NextLaunch), driver.CUDA_SUCCESS
     begin_rows(rows, stream, address_of(gpu.context) if _may_list(policy) else 0)
     begin_launches(launch, stream)
-    number = 0
+    arranged, number, rank = local(BlockBuilder), 0, 0
     while number < count:
         block, taken = blocks[number], 1
-        if not can_launch(gpu, block) or (crosses_bus(block) and suits_engine(block, count == 1, policy)):
-            result = result or _start_engine(rows, block, policy)
+        if not (number and are_alike(block, blocks[number - 1], 1)):
+            by_engine = not can_launch(gpu, block) or (
+                crosses_bus(block) and suits_engine(block, count == 1, policy)
+            )
+            rank = _rank_of_calls(arranged, block, policy) if by_engine else 0
+        if rank:
+            arranged.block.dst.address, arranged.block.src.address = block.dst.address, block.src.address
+            arranged.block.dst.region, arranged.block.src.region = block.dst.region, block.src.region
+            result = result or start_calls(arranged.block, rows, rank, False)
         else:
             taken = add_to_launches(gpu, launch, block, count - number, policy)
         if not taken:

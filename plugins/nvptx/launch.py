@@ -6,10 +6,10 @@ from typing import Annotated
 from offload.core.errors import fail
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from offload.native import Struct, Word, address_of, at, compiled, helper, libc, local, move_bytes, size_of
-from offload.transfer.blocks import Block, is_paged, is_unread, page_count
+from offload.transfer.blocks import Block, are_alike, is_paged, is_unread, page_count
 from offload.transfer.builder import BlockBuilder, normalise, put_pages_last
 from offload.transfer.chunks import Split, plan_split, take_chunk
-from offload.transfer.layouts import DST, are_equal, byte_count, ceil_div
+from offload.transfer.layouts import DST, byte_count, ceil_div
 from offload.transfer.walk import Walk, advance, start_walk
 
 from .gpus import Gpu
@@ -69,7 +69,8 @@ def prepare_kernels(gpu: Gpu, blocks: Block, count: int) -> None:
     Loading takes the GIL. So it must come before a ring's mutex, for which the GIL's holder may be waiting.
     """
     for number in range(count):
-        first = missing_kernel(gpu, blocks[number], count)
+        is_new = number == 0 or not are_alike(blocks[number], blocks[number - 1], UNITS[-1])
+        first = missing_kernel(gpu, blocks[number], count) if is_new else -1
         if first >= 0:
             load_optional_kernels(gpu, first)
 
@@ -163,9 +164,25 @@ def _has_room(launch: NextLaunch, shape: RowShape, thread_blocks: int) -> bool:
     return fits and grid <= 2 * needed + _IDLE_THREAD_BLOCKS
 
 
+@helper
+def _add_block(gpu: Gpu, launch: NextLaunch, shape: RowShape, dst: int, src: int) -> bool:
+    thread_blocks = ceil_div(shape.threads, THREADS)
+    if not (_has_room(launch, shape, thread_blocks) or flush_launch(gpu, launch)):
+        return False
+    if not launch.shape_at:
+        launch.shape_at = launch.table.blocks_at
+        launch.table.blocks_at += _stored_size(shape)
+        move_bytes(address_of(launch.table) + launch.shape_at, shape, _stored_size(shape))
+    added = launch.blocks[launch.count]
+    added.dst, added.src, added.shape_at = dst, src, launch.shape_at
+    launch.count += 1
+    launch.widest, launch.needed = max(launch.widest, thread_blocks), launch.needed + thread_blocks
+    return True
+
+
 @compiled
-def _add_rows(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder) -> bool:
-    """Add the chunk to the launch; a paged one as a block for each page, all with one shape."""
+def _add_rows(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder, layers: Block, count: int) -> bool:
+    """Add a chunk of the first layer, and the same of the others: a block for each page, of one shape."""
     shape, walk = local(RowShape), local(Walk)
     put_pages_last(chunk)
     shape_rows(
@@ -173,32 +190,28 @@ def _add_rows(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder) -> bool:
         chunk,
         TUNING.busy_threads * (TUNING.widest_unit_factor if unit_for(chunk.block) == UNITS[-1] else 1),
     )
-    thread_blocks = ceil_div(shape.threads, THREADS)
-    latest, nbytes = at(RowShape, address_of(launch.table) + launch.shape_at), _stored_size(shape)
-    if launch.shape_at and (latest.rank != shape.rank or libc.memcmp(latest, shape, nbytes)):
+    latest = at(RowShape, address_of(launch.table) + launch.shape_at)
+    if launch.shape_at and (latest.rank != shape.rank or libc.memcmp(latest, shape, _stored_size(shape))):
         launch.shape_at = 0
     start_walk(walk, chunk.block, chunk.layout.rank)
-    while _has_room(launch, shape, thread_blocks) or flush_launch(gpu, launch):
-        if not launch.shape_at:
-            launch.shape_at = launch.table.blocks_at
-            launch.table.blocks_at += nbytes
-            move_bytes(address_of(launch.table) + launch.shape_at, shape, nbytes)
-        added = launch.blocks[launch.count]
-        added.dst, added.src, added.shape_at = walk.dst, walk.src, launch.shape_at
-        launch.count += 1
-        launch.widest, launch.needed = max(launch.widest, thread_blocks), launch.needed + thread_blocks
+    while True:
+        dst, src = walk.dst - layers.dst.address, walk.src - layers.src.address
+        for number in range(count):
+            if not _add_block(
+                gpu, launch, shape, dst + layers[number].dst.address, src + layers[number].src.address
+            ):
+                return False
         if not advance(walk, chunk.block):
             return True
-    return False
 
 
 @helper
-def _add_chunk(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder, policy: ExecutionPolicy) -> bool:
+def _launch_alone(gpu: Gpu, chunk: BlockBuilder, stream: int, policy: ExecutionPolicy) -> int:
+    """By a kernel that takes just one block, if the chunk wants one of those."""
     first_kernel = first_tile_kernel(chunk.block)
     if first_kernel >= 0 and gpu.optional_kernels[first_kernel] > 0:
-        return _launch_tiles(gpu, chunk, first_kernel, launch.stream)
-    outcome = _try_trickle(gpu, chunk, launch.stream) if _should_trickle(chunk.block, policy) else DECLINED
-    return _add_rows(gpu, launch, chunk) if outcome == DECLINED else outcome == DONE
+        return DONE if _launch_tiles(gpu, chunk, first_kernel, stream) else FAILED
+    return _try_trickle(gpu, chunk, stream) if _should_trickle(chunk.block, policy) else DECLINED
 
 
 @helper
@@ -208,36 +221,39 @@ def begin_launches(launch: NextLaunch, stream: int) -> None:
 
 
 @helper
-def _count_layers(gpu: Gpu, blocks: Block, most: int) -> int:
-    for number in range(1, most):
-        block = blocks[number]
-        is_alike = (block.dst.pages, block.src.pages) == (blocks.dst.pages, blocks.src.pages)
-        if not (is_alike and are_equal(block.layout, blocks.layout) and can_launch(gpu, block)):
+def _count_layers(blocks: Block, most: int) -> int:
+    for number in range(1, min(most, MOST_LAYERS)):
+        if not are_alike(blocks[number], blocks, UNITS[-1]):
             return number
-    return most
+    return min(most, MOST_LAYERS)
 
 
 @compiled
 def add_to_launches(gpu: Gpu, launch: NextLaunch, blocks: Block, most: int, policy: ExecutionPolicy) -> int:
-    """Add the first block, and perhaps its fellow layers. Returns how many that was, or 0 on failure.
+    """Add the first block, and perhaps those after it that are alike. Returns how many, or 0 on failure.
 
     Blocks share as few launches as will do. `flush_launch` makes the last.
     """
     split, chunk, layers = local(Split), local(BlockBuilder), local(Layers)
+    plan_split(split, blocks, DST, LAUNCH_LIMIT)
     layers.gpu, layers.stream, layers.blocks = gpu, launch.stream, blocks
-    layers.count = _count_layers(gpu, blocks, min(most, MOST_LAYERS)) if is_paged(blocks) else 1
+    layers.count = _count_layers(blocks, most) if split.count == 1 else 1
     looks_up = has_page_kernels(gpu) and _wants_page_kernel(blocks, layers.count)
     if is_unread(blocks) and not looks_up:
         return fail(EIO, "the kernels that read an index on the GPU could not be loaded")
-    plan_split(split, blocks, DST, LAUNCH_LIMIT)
     for number in range(split.count):
         take_chunk(chunk, blocks, split, number)
         normalise(chunk, DST)
-        if not (
-            launch_pages(layers, chunk.block, policy) if looks_up else _add_chunk(gpu, launch, chunk, policy)
+        if looks_up:
+            outcome = DONE if launch_pages(layers, chunk.block, policy) else FAILED
+        else:
+            outcome = _launch_alone(gpu, chunk, launch.stream, policy)
+            layers.count = layers.count if outcome == DECLINED else 1
+        if outcome == FAILED or (
+            outcome == DECLINED and not _add_rows(gpu, launch, chunk, blocks, layers.count)
         ):
             return 0
-    return layers.count if looks_up else 1
+    return layers.count
 
 
 @compiled

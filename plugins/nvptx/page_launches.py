@@ -7,7 +7,7 @@ if it is long.
 from typing import Annotated
 
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
-from offload.native import Pointer, Struct, address_of, at, compiled, helper, libc, local, size_of, words
+from offload.native import Pointer, Struct, address_of, at, compiled, helper, libc, local, long_list, size_of
 from offload.transfer.blocks import Block, first_row, is_unread, page_count, side_of
 from offload.transfer.builder import BlockBuilder, begin_from
 from offload.transfer.checking import value_mask
@@ -40,7 +40,7 @@ class _Parameter(Struct):
 
 
 class Layers(Struct):
-    """Paged Blocks that differ only in their addresses."""
+    """Blocks that `are_alike`."""
 
     gpu: Pointer[Gpu]
     stream: int
@@ -97,8 +97,8 @@ def _bring_entries(table: Table, block: Block, side: int, written: int, where_re
     origin = 0 if is_unread(block) else block.paging.listings[side].lowest
     for column in range(columns):
         entries, brought = (
-            words(table.address + column * table.column_stride),
-            words(written + 8 * pages * column),
+            long_list(table.address + column * table.column_stride),
+            long_list(written + 8 * pages * column),
         )
         for page in range(pages):
             brought[page] = entries[page] - origin
@@ -128,11 +128,7 @@ def _set_report(launch: PagedLaunch, selection: Selection) -> None:
 @compiled
 def _launch_pages(layers: Layers, block: Block, pinned: int, on_gpu: int) -> bool:
     """The host's tables travel through `pinned` and then `on_gpu`; or if those are 0, in the parameter."""
-    launch, first, bits = local(_Parameter).launch, layers.blocks[0], 0
-    for number in range(layers.count):
-        layer = layers.blocks[number]
-        bits |= layer.dst.address - first.dst.address | layer.src.address - first.src.address
-    unit = unit_for(block, bits)
+    launch, first, unit = local(_Parameter).launch, layers.blocks[0], unit_for(block)
     shape_pages(launch, block, unit)
     launch.gate = launch.report = launch.first_row = 0
     if is_unread(block):

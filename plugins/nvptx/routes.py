@@ -7,9 +7,11 @@ from offload.transfer.blocks import (
     HOST,
     WIDE_ROW,
     Block,
+    are_alike,
     cross_axis,
     fills_device_with_narrow_rows,
     has_one_source_row,
+    is_paged,
     is_unread,
     repeats_pattern,
 )
@@ -19,6 +21,7 @@ from offload.transfer.layouts import DST, SRC, byte_count, packed_size, row_byte
 from .device_indices import can_read_index
 from .engine import engine_effort, is_easy_for_engine, longest_run, suits_engine
 from .gpus import Gpu, gpu_for, has_custom_context
+from .kernels.axes import UNITS
 from .kernels.rows import LONGEST_PATTERN, SKEWED
 from .kinds import CPU_ONLY, DEVICE, PAGEABLE, PINNED_IN_PIECES, crosses_bus, farther_kind, host_side
 from .launch import can_launch, missing_kernel
@@ -234,6 +237,24 @@ def _go_one_way(blocks: Block, count: int) -> bool:
 
 
 @helper
+def _is_sooner_by_kernel(block: Block, blocks: Block, count: int, policy: ExecutionPolicy) -> bool:
+    """Whether a blocking call's few small pages or blocks had better take a kernel than the engine.
+
+    The call has waited for its caller's kernels, so ours seldom has to, and is soon over.
+    """
+    if (
+        policy.is_queued
+        or (count == 1 and not is_paged(block))
+        or is_easy_for_engine(block, count == 1, policy)
+    ):
+        return False
+    nbytes = number = 0
+    while number < count and nbytes <= TUNING.least_for_scratch:
+        nbytes, number = nbytes + byte_count(blocks[number].layout), number + 1
+    return nbytes <= TUNING.least_for_scratch
+
+
+@helper
 def _choose_for_unread(gpu: Gpu, blocks: Block, count: int, policy: ExecutionPolicy) -> int:
     """Only a kernel can follow an index on the GPU. After a decline, the dispatcher fetches that."""
     if not can_read_index(gpu, blocks, count, policy):
@@ -254,9 +275,13 @@ def choose_route(reason: Reason, gpu: Gpu, blocks: Block, count: int, policy: Ex
     is_alone, shared = count == 1, KERNEL
     for number in range(count):
         block = blocks[number]
+        if number and are_alike(block, blocks[number - 1], UNITS[-1]):
+            continue
         route = _choose_for_block(reason, gpu, block, is_alone, policy)
         if not policy.may_wait:
             route = _without_waiting(route, gpu, block, count, policy)
+        if route == ENGINE and _is_sooner_by_kernel(block, blocks, count, policy):
+            route = _because(KERNEL, reason, "one short kernel starts sooner than a copy for each page")
         if is_alone:
             return route
         if route == DRIVER and not policy.may_wait and policy.prefers_stream and can_launch(gpu, block):

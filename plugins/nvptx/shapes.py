@@ -31,9 +31,9 @@ from .tuning import TUNING
 
 
 @helper
-def _aligned_unit(block: Block, bits: int = 0) -> int:
-    """The widest access that every row's start and length allow, and also these further bits."""
-    bits |= UNITS[-1] | row_bytes(block.layout) | block.dst.address | block.src.address
+def _aligned_unit(block: Block) -> int:
+    """The widest access that every row's start and length allow."""
+    bits = UNITS[-1] | row_bytes(block.layout) | block.dst.address | block.src.address
     for number in range(1, block.layout.rank):
         for side in range(2):
             positions = block.paging.listings[side].bits if is_listed(block, side, number) else 1
@@ -42,8 +42,8 @@ def _aligned_unit(block: Block, bits: int = 0) -> int:
 
 
 @compiled
-def unit_for(block: Block, bits: int = 0) -> int:
-    unit = _aligned_unit(block, bits)
+def unit_for(block: Block) -> int:
+    unit = _aligned_unit(block)
     return (
         SKEWED if unit < TUNING.skewed_below_unit and row_bytes(block.layout) >= TUNING.skewed_width else unit
     )

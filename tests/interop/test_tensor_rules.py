@@ -10,6 +10,7 @@ from machine import DEVICES, FAKE, GPU, PLACES, cuda, needs_gpu
 import offload
 from offload.fortran import Descriptor, assign
 from offload.interop import tensors
+from offload.interop.tensor_fields import FIELDS
 
 ONES = np.ones((4, 6), "f4")
 COUNT = 1 << 20  # so that a freed storage's pages are given back to the system
@@ -80,7 +81,7 @@ def writers_for(where):
 
 def test_this_pytorch_is_read_from_compiled_code(torch):
     offload.to_host(torch.zeros(1))
-    assert tensors.TORCH.impl_word and tensors.TORCH.tensor_class == id(torch.Tensor)
+    assert FIELDS.geometry_at and tensors.TORCH.tensor_class == id(torch.Tensor)
 
 
 def test_backward_raises_after_any_write(torch, where):
@@ -339,3 +340,31 @@ def test_pytorch_is_not_handed_negative_strides(torch):
     with pytest.raises(BufferError, match="negative strides"):
         torch.from_dlpack(array[::-1])
     assert torch.from_dlpack(array[::-1][:1]).sum() == 6
+
+
+@pytest.mark.parametrize("reads_fields", [True, False])
+def test_what_is_remembered_of_one_tensor_is_not_taken_for_anothers(torch, where, reads_fields, monkeypatch):
+    plain, result = (
+        torch.arange(4, device=where) * (1 + 2j),
+        torch.zeros(4, dtype=torch.complex64, device=where),
+    )
+    offload.copy(result, plain)
+    if not reads_fields:
+        monkeypatch.setattr(FIELDS, "geometry_at", 0)
+    offload.copy(result, plain)
+    for lazy in (plain.conj(), plain._neg_view()):
+        with pytest.raises(TypeError, match="lazily"):
+            offload.copy(result, lazy)
+    with pytest.raises(TypeError, match="float64"):
+        offload.copy(result, plain.view(torch.float64))
+    with pytest.raises(TypeError, match="requires grad"):
+        offload.copy(result.clone().requires_grad_(), plain)
+    for _ in range(2):
+        shared_until_written = torch._lazy_clone(result)
+        offload.copy(shared_until_written, torch.zeros_like(plain))
+        assert result.equal(plain) and not shared_until_written.any()
+    for rank in (0, 5, 6):
+        src = torch.rand((3,) * rank + (2,), device=where).permute(*range(rank, -1, -1))[1]
+        dst = torch.empty(src.shape, device=where)
+        offload.copy(dst, src)
+        assert dst.equal(src)

@@ -232,7 +232,8 @@ def test_each_call_fails_in_turn(job, dst_place, src_place, route, tiny_threshol
             gc.collect()
             offload.trim()
     assert failed["cuCtxGetCurrent"] > 0
-    assert calls.balance <= (job is pages)  # a list of pages that may be in use brings the next into being
+    # A list of pages that is still in use brings the next into being, and there are at most so many.
+    assert calls.balance <= (len(GPU_STATE.by_ordinal[0].page_lists.lists) if job is pages else 0)
 
 
 @contextlib.contextmanager

@@ -67,7 +67,10 @@ def test_large_pages_need_no_kernel(dst_place, src_place, page_bytes, batches, h
         way.copy_indexed(dst, src, dst_index=to, src_index=from_)
     expected[to] = values[from_]
     memory.check()
-    assert (len(launches), len(calls)) == (0, 0 if batches == "missing" else 2)
+    if how == "blocking" and page_bytes == 32 << 10:  # a call that waits for so few is sooner with a kernel
+        assert (len(launches), len(calls)) == (1, 0)
+    else:
+        assert (len(launches), len(calls)) == (0, 0 if batches == "missing" else 2)
 
 
 @each_way

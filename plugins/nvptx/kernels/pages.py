@@ -168,7 +168,8 @@ def _check_pages(k: Emitter) -> None:
     """Close the gate unless every entry is in range, and `dst` has none twice. Its column's step is 1."""
     launch, thread = k.parameter(PagedLaunch), k.thread_block_x * THREADS + k.thread
     with k.when(thread < launch.threads):
-        for page in _find_pages(k, launch, thread):
+        # Backwards, so that the copy finds its first entries in the cache.
+        for page in _find_pages(k, launch, launch.threads - 1 - thread):
             k.store(launch.gate, 8, launch.ticket, only_if=page.exists & page.is_out_of_range)
             with k.when(page.exists & page.faults.value.equals(0) & ~launch.set_storage.is_same(0)):
                 k.store(
