@@ -1,4 +1,4 @@
-"""Time the first three examples on a GPU, beside the same jobs written with CuPy or PyTorch alone."""
+"""Time two of the examples on a GPU, beside the same jobs written with CuPy or PyTorch alone."""
 
 import statistics
 import sys
@@ -15,7 +15,6 @@ from report import print_target
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import jacobi_mpi
-import kv_cache
 import memmap_slabs
 
 _SWEEP = """
@@ -127,37 +126,6 @@ def time_slabs(path, slab_frames):
         np.testing.assert_array_equal(total, totals[sum_with_cupy])
 
 
-def move_with_torch(sequence, dst, src, staging):
-    """Gather, cross the bus through pinned memory, and scatter."""
-    pages, axis = src.pages_of[sequence], kv_cache.PAGE_AXIS
-    to, start = (torch.as_tensor(pool.array) for pool in (dst, src))
-    shape = (*to.shape[:axis], len(pages), *to.shape[axis + 1 :])
-    pinned = staging[: np.prod(shape)].view(shape)
-    indices = torch.tensor(pages, device=start.device)
-    if start.is_cuda:
-        arrived = pinned.copy_(start.index_select(axis, indices))
-    else:
-        arrived = torch.index_select(start, axis, indices, out=pinned).cuda()
-    to.index_copy_(axis, torch.tensor(dst.allot(sequence, len(pages)), device=to.device), arrived)
-    src.release(sequence)
-
-
-def time_kv_cache(pages, layers=32):
-    rng = np.random.default_rng(0)
-    device, host = (kv_cache.Pool(layers, 256, rng, kind=kind) for kind in ("device", "pinned"))
-    bits = rng.integers(0, 2**14, (layers, 2, pages, *kv_cache.PAGE), "u2")
-    kv_cache.admit(0, device, bits.view("f2"))
-    device.array = torch.from_dlpack(device.array)
-    staging = torch.empty(bits.size, dtype=torch.float16, pin_memory=True)
-
-    def out_and_in(move, *options):
-        return lambda: (move(0, host, device, *options), move(0, device, host, *options))
-
-    label = f"swapping {pages} pages, {bits.nbytes / 1e6:.0f} MB, out and in"
-    compare(label, out_and_in(kv_cache.move), {"PyTorch": out_and_in(move_with_torch, staging)}, rounds=7)
-    np.testing.assert_array_equal(kv_cache.contents_of(0, device).view("u2"), bits)
-
-
 def main():
     for size in (64, 128, 256, 400):
         time_jacobi(size)
@@ -165,8 +133,6 @@ def main():
         memmap_slabs.write_frames(Path(directory, "frames.npy"), 512)
         for slab_frames in (2, 16, 64):
             time_slabs(Path(directory, "frames.npy"), slab_frames)
-    for pages in (1, 8, 128):
-        time_kv_cache(pages)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
     python examples/kv_cache.py
 
 A sequence's pages are scattered over the device's pool, and go to whichever pages of the host's are free.
-One `copy_indexed` moves them for all layers, with no packed copy on either side.
+Each layer is an array of its own, as in a server. One `copy_indexed` moves the pages for all of them, with no
+packed copy on either side.
 """
 
 import argparse
@@ -14,12 +15,12 @@ import numpy as np
 import offload
 
 PAGE = (16, 8, 128)  # tokens, heads, and values in a head
-PAGE_AXIS = 2  # after the layer, and key or value
+PAGE_AXIS = 1  # after key or value
 
 
 class Pool:
     def __init__(self, layers, pages, rng, **place):
-        self.array = offload.empty((layers, 2, pages, *PAGE), "f2", **place)
+        self.layers = [offload.empty((2, pages, *PAGE), "f2", **place) for _ in range(layers)]
         self._free = rng.permutation(pages).tolist()  # as scattered as after hours of serving
         self.pages_of = {}
 
@@ -34,19 +35,19 @@ class Pool:
 def move(sequence, dst, src):
     pages = src.pages_of[sequence]
     new_pages = dst.allot(sequence, len(pages))
-    offload.copy_indexed(dst.array, src.array, dst_index=new_pages, src_index=pages, axis=PAGE_AXIS)
+    offload.copy_indexed(dst.layers, src.layers, dst_index=new_pages, src_index=pages, axis=PAGE_AXIS)
     src.release(sequence)
 
 
 def admit(sequence, pool, contents):
-    pages = pool.allot(sequence, contents.shape[PAGE_AXIS])
-    offload.copy_indexed(pool.array, contents, dst_index=pages, axis=PAGE_AXIS)
+    pages = pool.allot(sequence, contents[0].shape[PAGE_AXIS])
+    offload.copy_indexed(pool.layers, list(contents), dst_index=pages, axis=PAGE_AXIS)
 
 
 def contents_of(sequence, pool):
-    pages, layers = pool.pages_of[sequence], pool.array.shape[0]
+    pages, layers = pool.pages_of[sequence], len(pool.layers)
     contents = np.empty((layers, 2, len(pages), *PAGE), "f2")
-    offload.copy_indexed(contents, pool.array, src_index=pages, axis=PAGE_AXIS)
+    offload.copy_indexed(list(contents), pool.layers, src_index=pages, axis=PAGE_AXIS)
     return contents
 
 
@@ -70,7 +71,8 @@ def main():
         for sequence in rng.permutation(options.sequences):
             move(sequence, dst, src)
         print(f"swapped {nbytes / 1e6:.0f} MB {name} in {1e3 * (time.perf_counter() - began):.1f} ms")
-        offload.fill(src.array, 0)  # as other sequences would overwrite it
+        for layer in src.layers:
+            offload.fill(layer, 0)  # as other sequences would overwrite it
 
     for sequence, bits in enumerate(originals):
         np.testing.assert_array_equal(contents_of(sequence, device).view("u2"), bits)

@@ -36,6 +36,13 @@ _STORM = """
         offload.plan([(offload.to_device(b, device=device), a)])()
         offload.omp_target_memcpy(a, a, 8, 8, 0, -1, 99)
 
+    def batches():
+        layers = list(offload.to_device({"a": a, "b": b}, device=device).values())
+        offload.copy_many(layers, [memoryview(b), a])
+        offload.copy_indexed(layers, [a, b], dst_index=[1, 0], src_index=index)
+        queue.copy_rects(there, b, volume=[2], dst_offsets=[[0], [3]], src_offsets=index[:, None]).wait()
+
+    index = offload.to_device(np.array([5, 2]), device=device)
     step = globals()[sys.argv[2]]
     step()
     began = time.perf_counter()
@@ -59,7 +66,7 @@ _STORM = """
 """
 
 
-@pytest.mark.parametrize("step", ["mapping", "queues", "arrays"])
+@pytest.mark.parametrize("step", ["mapping", "queues", "arrays", "batches"])
 @pytest.mark.parametrize("place", ["host-device", "gpu"])
 def test_a_storm_of_signals(run_python, place, step):
     if place == "gpu" and FAKE:

@@ -12,7 +12,7 @@ from ..device.registry import MAX_DEVICES
 from ..hostcopy.pages import load_page_loops
 from ..native import Pointer, Struct, Text, at, compiled, copy_struct, helper, libc, local, words
 from ..transfer.batches import Batch, add_block, add_region, begin_batch, clear, sorted_region, take_annexes
-from ..transfer.blocks import Region, is_ordinary
+from ..transfer.blocks import HOST, Region, is_ordinary
 from ..transfer.builder import BlockBuilder
 from ..transfer.coalescing import FEWEST_IN_A_RUN, may_coalesce, page_blocks, stack_blocks, suits_pages
 from ..transfer.conflicts import refuse_conflicts
@@ -22,6 +22,7 @@ from ..transfer.sorting import Key, allocate_keys, set_key, sort_keys
 from .validation import lies_with, look_for_pinning, resolve, validate
 
 _WINDOW = 128  # Regions that go to the plugins together
+_SHORT_SPAN = 64 << 10  # a single copy takes so much host memory to be all of one kind, too
 _OVERLAPS = 1 << 60  # in the Key of a block that overlaps its own source
 
 
@@ -32,6 +33,9 @@ class _Preparation(Struct):
     homes: int  # the address of a number for each collected Region: that of the prepared one which covers it
     prepared: Batch
     window: Annotated[list[Region], _WINDOW]
+    window_ends: Annotated[
+        list[int], _WINDOW
+    ]  # for each of those, the place after the last key that it covers
 
 
 @compiled
@@ -96,35 +100,55 @@ def _validate_window(work: _Preparation, count: int) -> bool:
 
 
 @helper
+def _is_same_array(region: Region, before: Region) -> bool:
+    """Whether one question will do for both, as for an array's columns, or its short rows on the host."""
+    is_next_row = region.device == HOST and region.span.last - before.span.first < _SHORT_SPAN
+    return region.span.first <= before.span.last + is_next_row
+
+
+@helper
+def _fill_window(work: _Preparation, count: int, place: int) -> int:
+    """Add to the `count` Regions there, from the key at `place` on. Returns how many there are then."""
+    keys, total, carried = work.keys, work.collected.region_count, count
+    while place < total and count < _WINDOW:
+        region = sorted_region(work.collected, keys, place, total)
+        if (
+            count > carried
+            and keys[place].value == keys[place - 1].value
+            and _is_same_array(region, work.window[count - 1])
+        ):
+            work.window[count - 1].span.last = max(work.window[count - 1].span.last, region.span.last)
+        else:
+            copy_struct(work.window[count], region)
+            count += 1
+        work.window_ends[count - 1] = place = place + 1
+    return count
+
+
+@helper
 def _share_regions(work: _Preparation) -> bool:
     """Validate the Regions, in the order of the keys, and merge those of one allocation and use.
 
     Ordinary host memory has no allocations that a driver knows, and so all of it becomes one Region. Each
     window starts with the last Region of the one before.
     """
-    keys, window, prepared, total = work.keys, work.window, work.prepared, work.collected.region_count
-    for start in range(0, total - 1, _WINDOW - 1):
-        count = min(_WINDOW, total - start)
-        for number in range(count):
-            copy_struct(window[number], sorted_region(work.collected, keys, start + number, total))
+    keys, window, prepared, place, carried = work.keys, work.window, work.prepared, 0, 0
+    while place < work.collected.region_count:
+        count = _fill_window(work, carried, place)
         if not _validate_window(work, count):
             return False
-        for number in range(1 if start else 0, count):
-            region, place = window[number], start + number
-            if (
-                number
-                and keys[place].value == keys[place - 1].value
-                and (
-                    is_ordinary(window[number - 1])
-                    if is_ordinary(region)
-                    else lies_with(region, window[number - 1])
-                )
-            ):
+        for number in range(carried, count):
+            region, before = window[number], window[number - 1]
+            has_same_use = number > 0 and keys[place].value == keys[place - 1].value
+            if has_same_use and (is_ordinary(before) if is_ordinary(region) else lies_with(region, before)):
                 latest = prepared.regions[prepared.region_count - 1]
                 latest.span.last = max(latest.span.last, region.span.last)
             elif not add_region(prepared, region):
                 return False
-            words(work.homes)[keys[place].number] = prepared.region_count - 1
+            while place < work.window_ends[number]:
+                words(work.homes)[keys[place].number], place = prepared.region_count - 1, place + 1
+        copy_struct(window[0], window[count - 1])
+        carried = 1
     return True
 
 

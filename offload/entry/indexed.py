@@ -23,7 +23,7 @@ from ..transfer.layouts import DST, SRC
 from ..transfer.overlap import are_apart
 from ..transfer.repeats import are_lists_disjoint
 from ..transfer.selections import Index, Selection, bound_by_limits, is_on_device, select_pages
-from ..transfer.views import View, copy_view, find_view_span, is_empty, pair_views
+from ..transfer.views import View, copy_view, find_view_span, have_same_form, is_empty, pair_views
 from .awaiting import await_writers
 from .batches import execute_once
 
@@ -39,6 +39,10 @@ class IndexedCopy(Struct):
     rows: Annotated[list[int], 2]  # of each side's table
     is_lone: bool  # the caller may say that there will be only one layer
     has_layer: bool
+    # The latest layer, and its Block. Most layers differ from the one before only in their addresses.
+    dst: View
+    src: View
+    latest: BlockBuilder
 
 
 @helper
@@ -220,9 +224,9 @@ def _build_first_page(builder: BlockBuilder, copy: IndexedCopy, dst: View, src: 
     return True
 
 
-@compiled
-def add_layer(copy: IndexedCopy, dst: View, src: View, number: int) -> bool:
-    selection, builder = copy.selection, local(BlockBuilder)
+@helper
+def _build_layer(copy: IndexedCopy, dst: View, src: View) -> bool:
+    selection, builder = copy.selection, copy.latest
     # Pairing dst with itself refuses one in which two pages overlap.
     if not (_has_fitting_ranks(copy, dst, src) and pair_views(builder, dst, dst)):
         return False
@@ -235,10 +239,35 @@ def add_layer(copy: IndexedCopy, dst: View, src: View, number: int) -> bool:
         )
     if not (is_admitted and _build_first_page(builder, copy, dst, src)):
         return False
-    if is_empty(builder) or selection.count == 0:
-        return True
-    select_pages(builder, selection)
-    return collect(copy.batch, builder, number)
+    if selection.count and not is_empty(builder):
+        select_pages(builder, selection)
+    return True
+
+
+@helper
+def _is_like_latest(copy: IndexedCopy, dst: View, src: View) -> bool:
+    """Pages within one array take another form, and a null address has to be refused."""
+    return (
+        (dst.address == src.address) == (copy.dst.address == copy.src.address)
+        and 0 not in (dst.address, src.address)
+        and have_same_form(dst, copy.dst)
+        and have_same_form(src, copy.src)
+    )
+
+
+@compiled
+def add_layer(copy: IndexedCopy, dst: View, src: View, number: int) -> bool:
+    selection, builder = copy.selection, copy.latest
+    if copy.has_layer and _is_like_latest(copy, dst, src):
+        builder.block.dst.address += dst.address - copy.dst.address
+        builder.block.src.address += src.address - copy.src.address
+    elif _build_layer(copy, dst, src):
+        copy_view(copy.dst, dst)
+        copy_view(copy.src, src)
+    else:
+        return False
+    copy.dst.address, copy.src.address = dst.address, src.address
+    return is_empty(builder) or selection.count == 0 or collect(copy.batch, builder, number)
 
 
 @helper

@@ -10,6 +10,7 @@ from .selections import is_on_device, selection_of
 
 # It takes a step for each pair of blocks, or of their pages. Past so many, they count as sharing bytes.
 _MOST_PAIRS = 1 << 16
+_FEW_PAGES = 16  # to compare two longer lists page by page would take longer than most waits
 
 
 @compiled
@@ -69,7 +70,8 @@ def batches_conflict(one: Batch, other: Batch) -> bool:
         or _writes_an_index_of(other, one)
     ):
         return True
-    has_few_pages = _count_pages(one) * _count_pages(other) <= _MOST_PAIRS
+    pages, other_pages = _count_pages(one), _count_pages(other)
+    has_few_pages = pages * other_pages <= _MOST_PAIRS and min(pages, other_pages) <= _FEW_PAGES
     for number in range(one.count):
         for other_number in range(other.count):
             block, second = one.blocks[number], other.blocks[other_number]

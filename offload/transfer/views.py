@@ -42,6 +42,22 @@ def copy_view(copied: View, view: View) -> None:
 
 
 @helper
+def have_same_form(one: View, other: View) -> bool:
+    """Whether they differ at most in their addresses and streams."""
+    if (one.rank, one.itemsize, one.device, one.is_writable) != (
+        other.rank,
+        other.itemsize,
+        other.device,
+        other.is_writable,
+    ):
+        return False
+    for axis in range(one.rank):
+        if one.shape[axis] != other.shape[axis] or one.strides[axis] != other.strides[axis]:
+            return False
+    return True
+
+
+@helper
 def find_view_span(span: Span, view: View) -> None:
     """An empty view's ends just before it starts."""
     span.first, span.last = view.address, view.address + view.itemsize - 1

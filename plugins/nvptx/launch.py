@@ -26,7 +26,7 @@ from .kernels.rows import (
 from .kernels.tiles import TILE_FORMS, TileShape
 from .kinds import DEVICE, DEVICE_UNMAPPED, PINNED_IN_PIECES, farther_kind
 from .modules import launch_kernel, load_optional_kernels
-from .page_launches import MOST_LAYERS, Layers, launch_pages
+from .page_launches import Layers, count_layers, launch_pages
 from .shapes import first_tile_kernel, shape_fill, shape_rows, shape_tiles, unit_for
 from .tuning import TUNING
 
@@ -220,14 +220,6 @@ def begin_launches(launch: NextLaunch, stream: int) -> None:
     _clear(launch)
 
 
-@helper
-def _count_layers(blocks: Block, most: int) -> int:
-    for number in range(1, min(most, MOST_LAYERS)):
-        if not are_alike(blocks[number], blocks, UNITS[-1]):
-            return number
-    return min(most, MOST_LAYERS)
-
-
 @compiled
 def add_to_launches(gpu: Gpu, launch: NextLaunch, blocks: Block, most: int, policy: ExecutionPolicy) -> int:
     """Add the first block, and perhaps those after it that are alike. Returns how many, or 0 on failure.
@@ -237,7 +229,7 @@ def add_to_launches(gpu: Gpu, launch: NextLaunch, blocks: Block, most: int, poli
     split, chunk, layers = local(Split), local(BlockBuilder), local(Layers)
     plan_split(split, blocks, DST, LAUNCH_LIMIT)
     layers.gpu, layers.stream, layers.blocks = gpu, launch.stream, blocks
-    layers.count = _count_layers(blocks, most) if split.count == 1 else 1
+    layers.count = count_layers(blocks, most) if split.count == 1 else 1
     looks_up = has_page_kernels(gpu) and _wants_page_kernel(blocks, layers.count)
     if is_unread(blocks) and not looks_up:
         return fail(EIO, "the kernels that read an index on the GPU could not be loaded")

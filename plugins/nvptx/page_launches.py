@@ -8,7 +8,7 @@ from typing import Annotated
 
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from offload.native import Pointer, Struct, address_of, at, compiled, helper, libc, local, long_list, size_of
-from offload.transfer.blocks import Block, first_row, is_unread, page_count, side_of
+from offload.transfer.blocks import Block, are_alike, first_row, is_unread, page_count, side_of
 from offload.transfer.builder import BlockBuilder, begin_from
 from offload.transfer.checking import value_mask
 from offload.transfer.chunks import narrow
@@ -19,8 +19,17 @@ from . import driver
 from .driver import ok
 from .gpus import Gpu
 from .kernels import CHECK_KERNEL_NUMBER, page_kernel_number
-from .kernels.axes import PARAMETER_BYTES, THREADS
-from .kernels.pages import IN_PARAMETER, PAGES_PER_THREAD, Column, Layer, PagedLaunch, Table
+from .kernels.axes import THREADS, UNITS, GridAxis
+from .kernels.pages import (
+    AXES_AT,
+    IN_PARAMETER,
+    PAGES_PER_THREAD,
+    PARAMETER_BYTES,
+    Column,
+    Layer,
+    PagedLaunch,
+    Table,
+)
 from .memory_pool import allocate_on_stream, free_on_stream
 from .modules import launch_kernel
 from .page_lists import PAGE_LIST_BYTES, PageList, give_page_list_back, take_page_list
@@ -29,9 +38,8 @@ from .shapes import shape_pages, unit_for
 from .tuning import TUNING
 
 _LAYER_BYTES, _COLUMN_BYTES = size_of(Layer), size_of(Column)
-MOST_LAYERS = 64
-# With more, the rest of a parameter might not have room for one row of the host's tables.
-MOST_COLUMNS = 16
+# Within these bounds, a parameter always has room for some rows of the host's tables.
+MOST_COLUMNS, _MOST_LAYERS, _MOST_AXES_IN_LAYERS = 8, 48, 12
 
 
 class _Parameter(Struct):
@@ -46,6 +54,15 @@ class Layers(Struct):
     stream: int
     blocks: Pointer[Block]
     count: int
+
+
+@helper
+def count_layers(blocks: Block, most: int) -> int:
+    most = min(most, _MOST_LAYERS if blocks.layout.rank <= _MOST_AXES_IN_LAYERS else 1)
+    for number in range(1, most):
+        if not are_alike(blocks[number], blocks, UNITS[-1]):
+            return number
+    return most
 
 
 @helper
@@ -112,9 +129,11 @@ def _bring_entries(table: Table, block: Block, side: int, written: int, where_re
 def _fixed_bytes(layers: Layers, block: Block) -> int:
     """The most of a parameter that is taken before the entries."""
     columns = selection_of(block).columns if is_unread(block) else 1
-    launch = at(PagedLaunch, 0)
     return (
-        address_of(launch.axes[block.layout.rank]) + 2 * columns * _COLUMN_BYTES + layers.count * _LAYER_BYTES
+        AXES_AT
+        + block.layout.rank * size_of(GridAxis)
+        + 2 * columns * _COLUMN_BYTES
+        + layers.count * _LAYER_BYTES
     )
 
 
@@ -135,7 +154,7 @@ def _launch_pages(layers: Layers, block: Block, pinned: int, on_gpu: int) -> boo
         launch.first_row = first_row(block)
         _set_report(launch, selection_of(block))
 
-    used = address_of(launch.axes[launch.rank]) - address_of(launch)
+    used = AXES_AT + launch.rank * size_of(GridAxis)
     dst = block.dst.address + _describe_side(launch, block, DST, used)
     used += launch.tables[DST].columns * _COLUMN_BYTES
     src = block.src.address + _describe_side(launch, block, SRC, used)
@@ -208,7 +227,7 @@ def launch_pages(layers: Layers, block: Block, policy: ExecutionPolicy) -> bool:
 def launch_check(gpu: Gpu, selection: Selection, set_storage: int, slot_bits: int, stream: int) -> bool:
     """For a Selection of indices that are all on the GPU, whose Report has a ticket."""
     launch = local(_Parameter).launch
-    libc.memset(launch, 0, size_of(PagedLaunch))
+    libc.memset(launch, 0, AXES_AT)
     _set_report(launch, selection)
     launch.pages, launch.threads = selection.count, ceil_div(selection.count, PAGES_PER_THREAD)
     launch.set_storage, launch.set_slot_bits = set_storage, slot_bits
@@ -216,7 +235,7 @@ def launch_check(gpu: Gpu, selection: Selection, set_storage: int, slot_bits: in
     for side in range(2):
         table = launch.tables[side]
         if selection.indices[side].is_given:
-            table.columns, table.columns_at = 1, size_of(PagedLaunch) + side * _COLUMN_BYTES
+            table.columns, table.columns_at = 1, AXES_AT + side * _COLUMN_BYTES
             _describe_index(
                 table, at(Column, address_of(launch) + table.columns_at), selection.indices[side], 1
             )

@@ -1,7 +1,9 @@
 """`copy_many`, the search for conflicts that it shares with plans, and mappings."""
 
 import collections
+import gc
 import itertools
+import sys
 import types
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from blocks import Mirrored, mirrored_array, random_dtype, random_shape, random_views
 from gates import new_stream, stalled
 from machine import DEVICES, GPU, intercepted, overridden
-from modes import in_every_mode, index_in
+from modes import blocking, in_every_mode, index_in, queued
 
 import offload
 from offload_plugins.nvptx import routes
@@ -258,3 +260,26 @@ def test_tensors_in_batches_follow_pytorchs_rules():
     assert [dst._version for dst in dsts] == [2, 2, 2] and dsts[2][1] == model[1].bias[0]
     with pytest.raises(TypeError, match=r"requires grad.*\(pair 1\)"):
         offload.copy_many([dsts[0], model[1].bias], srcs[1:])
+
+
+@pytest.mark.parametrize("mode", [blocking, queued])
+def test_batches_keep_nothing_whether_they_succeed_or_fail(mode):
+    dst, src, index, wrong = np.zeros((4, 2)), np.ones((4, 2)), index_in("gpu", [1, 0]), np.ones(3)
+    view = memoryview(src)
+
+    def use_each():
+        mode("copy_many", [dst[0], dst[1:]], [src[0], view[1:]])
+        mode("copy_indexed", [dst], [view], dst_index=[2, 3], src_index=index)
+        mode("copy_rects", dst, src, volume=(1, 1), dst_offsets=[(0, 0)], src_offsets=index[None])
+        offload.plan([(dst, view)]), offload.to_host({0: view, 1: src})
+        for bad in (wrong, None):
+            with pytest.raises((TypeError, ValueError)):
+                mode("copy_many", [dst, dst], [view, bad])
+            with pytest.raises((TypeError, ValueError)):
+                mode("copy_indexed", [dst, dst], [view, bad], dst_index=index, src_index=[0, 1])
+
+    def holders():
+        use_each(), gc.collect()
+        return [sys.getrefcount(each) for each in (dst, src, view, index, wrong)]
+
+    assert holders() == holders()

@@ -7,7 +7,7 @@ import pytest
 from blocks import mirrored_array, random_dtype, random_shape, random_views
 from gates import new_stream, stalled
 from graphs import capturing
-from machine import GPU, PLACES, intercepted, overridden
+from machine import GPU, PLACES, intercepted, needs_gpu, overridden
 from modes import (
     UNCAPTURED,
     blocking,
@@ -388,3 +388,37 @@ def test_a_temporary_layer_is_refused():
     with pytest.raises(ValueError, match="temporary"):
         offload.copy_indexed([pool[:2], pool[[2, 3]]], [src, src], dst_index=[1, 0])
     assert not pool.any()
+
+
+@needs_gpu
+def test_pytorchs_graph_replays_a_swap_by_a_block_table_on_the_gpu(run_python):
+    """In a new process, so that the kernels are loaded during the capture."""
+    script = """
+        import offload, torch
+        cache = [torch.rand(2, 9, 64, device="cuda").bfloat16() for _ in range(3)]
+        swapped = [torch.zeros(2, 3, 64, dtype=torch.bfloat16, pin_memory=True) for _ in range(3)]
+        table, graph = torch.zeros(3, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            offload.copy_indexed(swapped, cache, src_index=table + 1, axis=1, padding=0)
+        table.copy_(torch.tensor([7, -1, 2]))
+        graph.replay()
+        torch.cuda.synchronize()
+        print(all(to[:, ::2].equal(start[:, [8, 3]].cpu()) and not to[:, 1].any() for to, start in zip(swapped, cache)))
+    """
+    assert run_python(script) == "True"
+
+
+@needs_gpu
+@pytest.mark.parametrize("index_place", ["host", "gpu"])
+@pytest.mark.parametrize("shape", [(5, 2**30 + 16), (2**22 + 3, 1280)])
+def test_pages_past_32_bits(shape, index_place):
+    torch = pytest.importorskip("torch")
+    src = torch.randint(0, 256, shape, dtype=torch.uint8, device="cuda")
+    dst, order = torch.zeros_like(src), torch.randperm(shape[0], device="cuda")
+    index = order if index_place == "gpu" else order.cpu()
+    offload.copy_indexed(dst, src, src_index=index)
+    assert dst.equal(src[order])
+    offload.copy_indexed(dst, src, dst_index=index)
+    assert dst[order].equal(src)
+    del dst, src
+    torch.cuda.empty_cache()

@@ -103,6 +103,17 @@ def pages(a):
     offload.copy_indexed(a.dst[0], a.src[0, :7, :40], dst_index=[9, 1, 4, 0, 7, 3, 11])
 
 
+def indexed_on_gpu(a, queue=offload):
+    a.expected[:2, [9, 1, 4]] = a.values[:2, :3, :40]
+    layers = [a.dst[0], a.dst[1]], [a.src[0, :3, :40], a.src[1, :3, :40]]
+    queue.copy_indexed(*layers, dst_index=offload.to_device(np.array([9, 1, 4]), device=GPU))
+
+
+def indexed_on_gpu_in_a_queue(a):
+    with offload.Queue(GPU) as queue:
+        indexed_on_gpu(a, queue)
+
+
 def plan(a):
     a.expected[0], a.expected[2, 5] = a.values[1, :, 1:], a.values[0, 0, 1:]
     offload.plan([(a.dst[0], a.src[1, :, 1:]), (a.dst[2, 5], a.src[0, 0, 1:])])()
@@ -188,6 +199,11 @@ SCENARIOS = [
     ),
     *((job, *_DOWN, "auto") for job in (transpose, mapping, fortran)),
     *((job, "gpu", "pinned", "auto") for job in (transpose, pages, with_a_stream)),
+    *(
+        (job, *places, "auto")
+        for job in (indexed_on_gpu, indexed_on_gpu_in_a_queue)
+        for places in (_WITHIN, _UP)
+    ),
     (on_a_callers_stream, *_WITHIN, "auto"),
     *([(window, "gpu", "other-gpu", route) for route in ("auto", "driver")] if "other-gpu" in PLACES else []),
 ]

@@ -110,7 +110,7 @@ def test_every_thread_passes_one_barrier_between_storing_a_tile_and_reading_it(n
 @pytest.mark.parametrize("name", [name for name in KERNELS if "_" in name])
 def test_accesses_are_as_wide_as_the_kernels_unit(name):
     unit = CHANNEL_WORD if name.startswith(("pixels", "planes")) else int(name.split("_")[1])
-    accesses = re.findall(r"(?:ld|st)\.(?:global|shared)(?:\.nc)?(?:\.v(\d))?\.[bsu](\d+)", ptx_of(name))
+    accesses = re.findall(r"(?:ld|st)\.(?:global|shared)(?:\.nc|\.cs)?(?:\.v(\d))?\.[bsu](\d+)", ptx_of(name))
     widths = {int(count or 1) * int(bits) // 8 for count, bits in accesses}
     entry_widths = {4, 8} if name.startswith("pages") else set()
     assert widths == ({1, SKEWED_WORD} if unit == SKEWED else {unit}) | entry_widths

@@ -8,7 +8,6 @@ from .emitter import Emitter, Value, Variable
 
 THREADS = 256  # in a thread block
 UNITS = (1, 2, 4, 8, 16)  # the sizes of a load or a store
-PARAMETER_BYTES = 4 << 10  # the most that a kernel's parameters may take
 LAUNCH_LIMIT = 1 << 30  # bytes in one launch's block, so that every count fits in 31 bits
 
 

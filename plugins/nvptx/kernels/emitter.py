@@ -249,6 +249,13 @@ class GpuEmitter(Emitter):
             cgutils.get_or_insert_function(self.builder.module, prototype, f"llvm.nvvm.{name}"), []
         )
 
+    def load_integer(self, address: Value, unit: int) -> Value:
+        """It is the first to leave the cache, so that a long index does not push out the pages."""
+        instruction, prototype = f"ld.global.cs.s{8 * unit} $0, [$1];", ir.FunctionType(I64, [I64])
+        return Value(
+            self.builder, self.builder.asm(prototype, instruction, "=l,l", [address.ir], side_effect=True)
+        )
+
     def pointer(self, address: Value, unit: int, is_shared: bool) -> Any:
         if is_shared:
             return self.builder.gep(self._shared, [I32(0), self.builder.trunc(address.ir, I32)])

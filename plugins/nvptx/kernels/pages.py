@@ -7,14 +7,15 @@ import functools
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from offload.native import Struct, Word
+from offload.native import Struct, Word, size_of
 from offload.transfer.layouts import DST, SRC
 from offload.transfer.position_sets import SCRAMBLER
 
-from .axes import PARAMETER_BYTES, THREADS, UNITS, GridAxes, GridAxis, divide, unravel
+from .axes import THREADS, UNITS, GridAxes, GridAxis, divide, unravel
 from .emitter import Emitter, Kernel, Value, Variable
 from .rows import SKEWED, Step, move_skewed, move_units
 
+PARAMETER_BYTES = 2 << 10  # the launch would take a microsecond longer with the most that is allowed
 PAGES_PER_THREAD = 4  # so that their loads are in flight together
 IN_PARAMETER = 0  # in place of an entry's size: it has 8 bytes, and its address is an offset in the parameter
 _MOST_PROBES = 32
@@ -71,6 +72,9 @@ class PagedLaunch(Struct):
     groups: GridAxis
     rank: int
     axes: GridAxes
+
+
+AXES_AT: int = PagedLaunch.axes.offset  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -179,7 +183,7 @@ def _check_pages(k: Emitter) -> None:
 
 PAGE_UNITS = (SKEWED, *UNITS)
 PAGE_KERNELS = [
-    Kernel("check", _check_pages, parameter_bytes=PARAMETER_BYTES),
+    Kernel("check", _check_pages, parameter_bytes=AXES_AT + 2 * size_of(Column)),
     *(
         Kernel(f"pages_{unit}", functools.partial(_copy_pages, unit=unit), parameter_bytes=PARAMETER_BYTES)
         for unit in PAGE_UNITS

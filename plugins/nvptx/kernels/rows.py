@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from offload.native import Struct, helper
 
-from .axes import PARAMETER_BYTES, THREADS, UNITS, GridAxes, GridAxis, divide, unravel
+from .axes import THREADS, UNITS, GridAxes, GridAxis, divide, unravel
 from .emitter import Emitter, Kernel, Value
 
 SKEWED = 0  # in place of a unit: wide rows at any alignment, moved as aligned words
@@ -47,7 +47,7 @@ class RowTable(Struct):
     """Shapes, then a RowBlock for each `thread_block_y`. The `_at` fields are byte offsets into this."""
 
     blocks_at: int
-    rest: Annotated[list[int], PARAMETER_BYTES // 8 - 1]
+    rest: Annotated[list[int], 511]  # a kernel's parameters may take 4 KiB
 
 
 class SingleBlock(Struct):
