@@ -178,6 +178,7 @@ def _suits_index(selection: Selection, side: int, length: int) -> bool:
     index, listing = selection.indices[side], selection.paging.listings[side]
     if length == index.limits[0] or (not index.is_given and side == SRC and length == 1):
         return True
+    selection.paging.are_disjoint = False  # that was decided for the first layer's lengths
     if not index.is_given:
         template = "%s has length %ld on the axis, but in the first layer %ld"
         return fail(EINVAL, template, index.array_name, length, index.limits[0])

@@ -148,7 +148,11 @@ def are_lists_disjoint(selection: Selection) -> bool:
     """For two checked indices. False is always a safe answer."""
     dst, src, written = selection.indices[DST], selection.indices[SRC], local(PositionSet)
     length = selection.paging.listings[DST].highest + 1
-    if not (dst.positions and src.positions and begin_set(written, selection.count, length)):
+    # Past the end of dst, which has no two pages in one place, a longer src might lie on any of those.
+    is_within_dst = (
+        dst.positions != 0 and src.positions != 0 and selection.paging.listings[SRC].highest < dst.limits[0]
+    )
+    if not (is_within_dst and begin_set(written, selection.count, length)):
         return False
     is_met = False
     for side in range(2):

@@ -166,6 +166,15 @@ def test_pages_within_one_array_and_from_one_page(mode, places, index_place):
     memory.check()
 
 
+def test_pages_with_different_positions_may_still_be_the_same_bytes():
+    storage = np.arange(40)
+    dst, src = (np.lib.stride_tricks.as_strided(storage, (4, length), (32, 8)) for length in (4, 8))
+    expected = dst.copy()
+    expected[:, [3, 0, 1]] = src[:, [2, 7, 4]]
+    offload.copy_indexed(dst[::-1], src[::-1], dst_index=[3, 0, 1], src_index=[2, 7, 4], axis=1)
+    np.testing.assert_array_equal(dst, expected)
+
+
 def test_pages_that_move_to_other_pages_of_their_array_stay_on_the_stream():
     layers, stream = [mirrored_array("gpu", (8, 40), "i4") for _ in range(3)], new_stream()
     pools = [pool for _, pool, _ in layers]
@@ -403,7 +412,8 @@ def test_pytorchs_graph_replays_a_swap_by_a_block_table_on_the_gpu(run_python):
         table.copy_(torch.tensor([7, -1, 2]))
         graph.replay()
         torch.cuda.synchronize()
-        print(all(to[:, ::2].equal(start[:, [8, 3]].cpu()) and not to[:, 1].any() for to, start in zip(swapped, cache)))
+        swapped, cache = torch.stack(swapped), torch.stack(cache).cpu()
+        print(swapped[:, :, ::2].equal(cache[:, :, [8, 3]]) and not swapped[:, :, 1].any())
     """
     assert run_python(script) == "True"
 
