@@ -85,6 +85,19 @@ def _move_chunk(chunk: BlockBuilder, streaming: bool, is_woven: bool) -> None:
 
 
 @helper
+def _scatters_closely(block: Block) -> bool:
+    """Whether threads would keep taking the same few cache lines from each other."""
+    if not (
+        block.dst.pages and block.layout.rank == 2 and row_bytes(block.layout) <= HOST_TUNING.short_width
+    ):
+        return False
+    listing = block.paging.listings[DST]
+    return (listing.highest - listing.lowest) * abs(
+        block.layout.axes[1].dst_stride
+    ) <= HOST_TUNING.contended_span
+
+
+@helper
 def _work_of(block: Block) -> int:
     """The time that a copy takes, as the size of a flat one. Each row pays for the lines around it too."""
     layout = block.layout
@@ -93,7 +106,8 @@ def _work_of(block: Block) -> int:
         return nbytes
     gap = max(abs(layout.axes[1].dst_stride), abs(layout.axes[1].src_stride)) - width
     gap = HOST_TUNING.page_gap if regular_rank(block) == 1 else min(max(gap, 0), 128)
-    return nbytes + nbytes // width * (8 + gap)
+    work = nbytes + nbytes // width * (8 + gap)
+    return min(work, HOST_TUNING.work_per_thread) if _scatters_closely(block) else work
 
 
 class _Job(Struct):

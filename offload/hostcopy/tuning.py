@@ -11,6 +11,7 @@ class _HostTuning(Struct):
     cached_work: int = 384 * KiB  # a smaller copy is quicker on one thread, whose cache may hold it
     pieces_per_thread: int = 4  # so that the others can make up for a thread that is late
     page_gap: int = 24  # the work of finding a listed row, which may or may not be cached
+    contended_span: int = 2 * MiB  # short rows that are scattered within it are left to one thread
     largest_piece: int = 1 * MiB  # a transposing piece must fit in the second-level cache
 
     # Stores that bypass the cache double the speed of large blocks, and slow down those that would fit.

@@ -3,13 +3,14 @@
 from errno import EINVAL, ENOMEM
 
 from ..core.errors import fail
-from ..native import address_of, compiled, helper, libc, local, long_list, words
+from ..native import Word, address_of, compiled, helper, libc, local, long_list, move_bytes, words
 from .box_trees import NO_BOX, BoxTree, begin_tree, box_at, build_tree, next_meeting, set_range
 from .layouts import DST, SRC
 from .position_sets import PositionSet, begin_set, look_up
 from .selections import Selection
 
 _NO_REPEAT, _NO_MEMORY = -1, -2
+_BYTES_FOR_EACH, _MOST_BYTES = 16, 4 << 20  # within these, a byte for each position of the axis is quickest
 
 
 @helper
@@ -20,10 +21,31 @@ def _is_rising(positions: list[int], count: int) -> bool:
     return True
 
 
+@helper
+def _are_surely_distinct(positions: list[int], count: int, length: int) -> bool:
+    """Mark a byte for each, and count the marks. Unlike a set, that need not read what it has written."""
+    word_count = length // 8 + 1
+    marks, one = (
+        libc.calloc(word_count, 8) if length <= min(_BYTES_FOR_EACH * count, _MOST_BYTES) else 0,
+        local(Word),
+    )
+    if not marks:
+        return False
+    one.value, marked = 0x0101010101010101, 0
+    for row in range(count):
+        position = positions[row]
+        if 0 <= position < length:
+            move_bytes(marks + position, one, 1)
+    for number in range(word_count):
+        marked += long_list(marks)[number] * 0x0101010101010101 >> 56  # the sum of its bytes
+    libc.free(marks)
+    return marked == count
+
+
 @compiled
 def _find_repeat(positions: list[int], count: int, length: int) -> int:
     """The first row that repeats an earlier one. Negative positions stand for skipped rows."""
-    if _is_rising(positions, count):
+    if _is_rising(positions, count) or _are_surely_distinct(positions, count, length):
         return _NO_REPEAT
     seen = local(PositionSet)
     if not begin_set(seen, count, length):
