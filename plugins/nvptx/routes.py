@@ -237,20 +237,16 @@ def _go_one_way(blocks: Block, count: int) -> bool:
 
 
 @helper
-def _is_sooner_by_kernel(block: Block, blocks: Block, count: int, policy: ExecutionPolicy) -> bool:
-    """Whether a blocking call's few small pages or blocks had better take a kernel than the engine.
+def _is_short_blocking_batch(blocks: Block, count: int, policy: ExecutionPolicy) -> bool:
+    """Such a batch starts sooner with one kernel than with a driver's copy for each small page or block.
 
-    The call has waited for its caller's kernels, so ours seldom has to, and is soon over.
+    The call has waited for its caller's kernels, so ours seldom has to, and it is soon over.
     """
-    if (
-        policy.is_queued
-        or (count == 1 and not is_paged(block))
-        or is_easy_for_engine(block, count == 1, policy)
-    ):
+    if policy.is_queued or (count == 1 and not is_paged(blocks)):
         return False
-    nbytes = number = 0
-    while number < count and nbytes <= TUNING.least_for_scratch:
-        nbytes, number = nbytes + byte_count(blocks[number].layout), number + 1
+    nbytes = 0
+    for number in range(count):
+        nbytes += byte_count(blocks[number].layout)
     return nbytes <= TUNING.least_for_scratch
 
 
@@ -272,7 +268,7 @@ def choose_route(reason: Reason, gpu: Gpu, blocks: Block, count: int, policy: Ex
         return DECLINE
     if is_unread(blocks):
         return _choose_for_unread(gpu, blocks, count, policy)
-    is_alone, shared = count == 1, KERNEL
+    is_alone, is_short, shared = count == 1, _is_short_blocking_batch(blocks, count, policy), KERNEL
     for number in range(count):
         block = blocks[number]
         if number and are_alike(block, blocks[number - 1], UNITS[-1]):
@@ -280,7 +276,7 @@ def choose_route(reason: Reason, gpu: Gpu, blocks: Block, count: int, policy: Ex
         route = _choose_for_block(reason, gpu, block, is_alone, policy)
         if not policy.may_wait:
             route = _without_waiting(route, gpu, block, count, policy)
-        if route == ENGINE and _is_sooner_by_kernel(block, blocks, count, policy):
+        if route == ENGINE and is_short and not is_easy_for_engine(block, is_alone, policy):
             route = _because(KERNEL, reason, "one short kernel starts sooner than a copy for each page")
         if is_alone:
             return route
