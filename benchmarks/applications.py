@@ -1,4 +1,4 @@
-"""Time two of the examples on a GPU, beside the same jobs written with CuPy or PyTorch alone."""
+"""Time three of the examples on a GPU, beside the same jobs written with CuPy or PyTorch alone."""
 
 import statistics
 import sys
@@ -16,6 +16,7 @@ from report import print_target
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import jacobi_mpi
 import memmap_slabs
+import random_crops
 
 _SWEEP = """
 extern "C" __global__ void sweep(double* next, const double* u, int n) {
@@ -126,7 +127,45 @@ def time_slabs(path, slab_frames):
         np.testing.assert_array_equal(total, totals[sum_with_cupy])
 
 
+def batches_with_torch(images, all_corners, device):
+    """Threads gather whole rows into pinned memory, and a side stream uploads and converts them."""
+    count, side = all_corners.shape[1], random_crops.SIDE
+    windows = torch.from_numpy(images).flatten(2).unfold(1, side, 1).unfold(2, 3 * side, 3)
+    pinned = torch.empty((2, count, side, side, 3), dtype=torch.uint8, pin_memory=True)
+    batches = [torch.empty((count, 3, side, side), device=device) for _ in range(2)]
+    uploads, stream = [torch.cuda.Event() for _ in batches], torch.cuda.Stream()
+    for step, corners in enumerate(all_corners):
+        turn = step % 2
+        uploads[turn].synchronize()
+        key = torch.from_numpy(corners).unbind(1)[:3]
+        torch.ops.aten.index.Tensor_out(windows, key, out=pinned[turn].flatten(2))
+        with torch.cuda.stream(stream):
+            there = pinned[turn].to(device, non_blocking=True)
+            uploads[turn].record()
+        there.record_stream(torch.cuda.current_stream())
+        uploads[turn].wait()
+        yield batches[turn].copy_(there.permute(0, 3, 1, 2))
+
+
+def time_crops(count, steps=30):
+    rng = np.random.default_rng(0)
+    images, labels = random_crops.make_images(1024, rng)
+    corners, trainer = random_crops.pick_corners(images, steps, count, rng), random_crops.Trainer("cuda")
+    targets = torch.from_numpy(labels[corners[..., 0]]).cuda()
+
+    def timed(feed):
+        return lambda: [
+            trainer.step(*each) for each in zip(feed(images, corners, "cuda"), targets, strict=True)
+        ]
+
+    ours, theirs = random_crops.batches_of_crops, batches_with_torch
+    compare(f"training step on {count} crops", timed(ours), {"PyTorch": timed(theirs)}, rounds=3, per=steps)
+    assert [*ours(images, corners, "cuda")][-1].equal([*theirs(images, corners, "cuda")][-1])
+
+
 def main():
+    for count in (64, 256):
+        time_crops(count)
     for size in (64, 128, 256, 400):
         time_jacobi(size)
     with tempfile.TemporaryDirectory() as directory:

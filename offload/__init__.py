@@ -2,7 +2,7 @@
 
 from . import fortran, plugin, testing
 from .arrays.copying import copy, fill
-from .arrays.creation import empty, from_pointer
+from .arrays.creation import empty, empty_like, from_pointer
 from .arrays.device_array import DeviceArray
 from .arrays.duplicates import to_device, to_host
 from .arrays.explanation import Explanation, explain
@@ -44,6 +44,8 @@ from .openmp.tasks import (
 from .queues.queue import Queue
 from .queues.task_queue import Event
 
+__version__ = "0.4.0.dev0"
+
 __all__ = [
     "Device",
     "DeviceArray",
@@ -61,6 +63,7 @@ __all__ = [
     "depobj",
     "devices",
     "empty",
+    "empty_like",
     "explain",
     "fill",
     "fortran",

@@ -35,3 +35,9 @@ def test_two_ranks_agree_with_one(run_python):
         assert f"{count} ranks" in output
         digests.add(re.search(r"Checked against NumPy; digest (\w+)", output)[1])
     assert len(digests) == 1
+
+
+def test_the_crops_example(run_python):
+    pytest.importorskip("torch")
+    output = run_python(None, EXAMPLES / "random_crops.py", "--images", "16", "--batch", "8", "--steps", "3")
+    assert output.splitlines()[-1].startswith("Checked")

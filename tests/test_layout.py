@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("native", "core", "transfer", "hostcopy", "device", "dispatch", "entry"),
+    *("native", "core", "transfer", "conversion", "hostcopy", "device", "dispatch", "entry"),
     *("interop", "inflight", "arrays", "queues", "openmp", "mapping", "fortran", "testing"),
 ]
 PLUGINS = ["host", "nvptx"]

@@ -11,55 +11,41 @@ import numpy as np
 from ..core.errors import last_exception
 from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from ..dispatch.submission import BLOCKING
-from ..entry.copying import copy_views, may_take_long
 from ..inflight.callers_streams import start, start_task
 from ..inflight.detached import DetachedTask, adapter_with_tasks, give_task_back, new_task, take_task
+from ..interop.casting import EXACT, UNKNOWN, known_conversion
 from ..interop.destinations import (
     describe_destination,
     describe_pair,
     is_temporary,
-    note_written,
     require_same_unit,
     temporary_error,
 )
-from ..interop.dtypes import PLAIN_VALUES, ItemType, as_items, field_runs, require_same_type
-from ..interop.operand import Described, Operand, first_run
-from ..interop.readers import NotAnArrayError, describe
+from ..interop.dtypes import ItemType
+from ..interop.operand import Described, Operand
+from ..interop.readers import NotAnArrayError, describe, is_dataset
+from ..interop.sources import without_mask
 from ..interop.streams import read_stream_quickly
 from ..interop.tensors import increment_version, is_plain_tensor
-from ..interop.views import may_be_temporary, read_plain_array, read_view
-from ..native import Object, at, builtin, compiled, local, with_gil
-from ..native.cpython import Py_DecRef, PyLong_FromLongLong, PyTuple_Pack, release_gil, restore_gil
-from ..transfer.views import View, view_bytes
+from ..interop.values import PLAIN_VALUES, as_items
+from ..interop.views import may_be_temporary, read_plain_array
+from ..native import Object, at, compiled, local, with_gil
+from ..native.cpython import Py_DecRef, PyLong_FromLongLong, PyTuple_Pack
+from ..transfer.views import View
 from .awaiting import before_reading
-from .many import copy_together
+from .datasets import copy_with_dataset
+from .items import copy_items, copy_views_for_python
 
 
 @compiled
-def copy_views_for_python(dst: View, src: View, policy: ExecutionPolicy, is_fill: bool) -> int:
-    """`copy_views`, for an adapter, which holds the GIL. Returns DONE or FAILED."""
-    thread = release_gil(may_take_long(dst, src, view_bytes(dst), policy))
-    copied = copy_views(dst, src, policy, is_fill)
-    restore_gil(thread)
-    return DONE if copied else FAILED
-
-
-@builtin
-def _copy_described(dst: Object, src: Object, policy: ExecutionPolicy, is_fill: bool) -> int:
-    dst_view, src_view = local(View), local(View)
-    read_view(dst_view, dst)
-    read_view(src_view, src)
-    return copy_views_for_python(dst_view, src_view, policy, is_fill)
-
-
-@compiled
-def _copy_plain_arrays(dst: Object, src: Object, policy: ExecutionPolicy) -> int:
-    """Copy between NumPy's, PyTorch's, CuPy's and our arrays of one plain dtype. It declines the rest."""
+def _copy_plain_arrays(dst: Object, src: Object, policy: ExecutionPolicy, casting: Object) -> int:
+    """Copy between NumPy's, PyTorch's, CuPy's and our arrays of plain dtypes. It declines the rest."""
     dst_view, src_view = local(View), local(View)
     dtype = read_plain_array(dst_view, dst, True)
-    if not dtype or dtype != read_plain_array(src_view, src, False) or may_be_temporary(dst):
+    conversion = known_conversion(dtype, read_plain_array(src_view, src, False), casting)
+    if conversion == UNKNOWN or may_be_temporary(dst):
         return DECLINED
-    outcome = copy_views_for_python(dst_view, src_view, policy, False)
+    outcome = copy_views_for_python(dst_view, src_view, policy, False, conversion)
     if outcome == DONE and is_plain_tensor(dst):
         increment_version(dst)
     return outcome
@@ -69,8 +55,8 @@ _copy_plain = with_gil(_copy_plain_arrays)
 
 
 @adapter_with_tasks
-def _start_plain(dst: Object, src: Object, stream: Object) -> Object:
-    """`copy` with a stream, in one call. Returns None; or a true value, for the general way to take over."""
+def _start_plain(dst: Object, src: Object, stream: Object, casting: Object) -> Object:
+    """`copy` with a stream, in one call. Returns None; or DECLINED, for the general way to take over."""
     handle = read_stream_quickly(stream)
     if handle < 0:
         return PyLong_FromLongLong(DECLINED)
@@ -78,7 +64,7 @@ def _start_plain(dst: Object, src: Object, stream: Object) -> Object:
     if not taken:
         return 0
     task = at(DetachedTask, taken)
-    if _copy_plain_arrays(dst, src, at(ExecutionPolicy, taken)) != DONE:
+    if _copy_plain_arrays(dst, src, at(ExecutionPolicy, taken), casting) != DONE:
         give_task_back(task)
         return PyLong_FromLongLong(DECLINED)
     owner, operands = task.python_object, PyTuple_Pack(2, dst, src)
@@ -88,46 +74,29 @@ def _start_plain(dst: Object, src: Object, stream: Object) -> Object:
     return result
 
 
-def copy_bytes(
-    operation: str, dst: Described, src: Described, policy: ExecutionPolicy = BLOCKING, is_fill: bool = False
-) -> None:
-    """Copy whole items, whatever their types."""
-    if _copy_described(dst, src, policy, is_fill) == FAILED:
-        raise last_exception(operation)
-    note_written(dst)
-
-
-def copy_items(
-    operation: str, dst: Described, src: Described, policy: ExecutionPolicy = BLOCKING, is_fill: bool = False
-) -> None:
-    """Copy items of one type, and leave the gaps in records alone."""
-    dtype = dst.dtype
-    # The next branch would give the same answer, but add a third to the time of a small fill.
-    if dtype is src.dtype and not dtype.hasobject and dtype.names is None:
-        copy_bytes(operation, dst, src, policy, is_fill)
-    elif dtype.names is None or len(field_runs(dtype)) < 2:
-        require_same_type(operation, dtype, src.dtype)
-        copy_bytes(operation, first_run(dst), first_run(src), policy, is_fill)
-    else:
-        copy_together(operation.encode(), (dst,), (src,), policy, is_lone=True)
-
-
-def copy_arrays(dst: Any, src: Any, policy: ExecutionPolicy) -> tuple[object, ...]:
-    outcome = _copy_plain(dst, src, policy)
+def copy_arrays(dst: Any, src: Any, policy: ExecutionPolicy, casting: str = EXACT) -> tuple[object, ...]:
+    outcome = _copy_plain(dst, src, policy, casting)
     if outcome == DECLINED:
-        dst, src = describe_pair("copy", dst, src)
-        copy_items("copy", dst, src, policy)
+        dst, src = describe_pair("copy", dst, src, casting)
+        copy_items("copy", dst, src, policy, False, casting)
     elif outcome == FAILED:
         raise last_exception("copy")
     return dst, src
 
 
-def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
+def _wait_for(stream: Any) -> None:
+    """A copy of pageable memory does so, and refuses a stream that is being captured."""
+    dst, src = np.zeros((2, 1))
+    copy(dst, src, stream=stream)
+
+
+def copy(dst: Any, src: Any, *, casting: str = EXACT, stream: Any = None) -> None:
     """`dst[...] = src`, for any two views in any memory. Returns when `dst` is complete.
 
-    The rule is `numpy.copyto` without casting: `src` broadcasts, overlap behaves as if `src` were read
-    first, and no byte outside `dst` is written. The copy follows the work on the default stream,
-    on PyTorch's and CuPy's current streams, and in our own queues on the same bytes.
+    The rule is `numpy.copyto`'s: `src` broadcasts, overlap behaves as if `src` were read first, and no byte
+    outside `dst` is written. By default, items are converted only where no value can change; the other
+    values of `casting` are NumPy's. The copy follows the work on the default stream, on PyTorch's and CuPy's
+    current streams, and in our own queues on the same bytes.
 
     With a numba, CuPy or PyTorch `stream`, or a handle, it is ordered on that stream alone, and returns at
     once unless it needs host threads, as pageable memory does. If that stream, or else the current one, is
@@ -136,24 +105,33 @@ def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
     Raises TypeError or ValueError, having written nothing, for bad arguments, and OffloadError if a
     device fails.
     """
-    if stream is not None:
-        if _start_plain(dst, src, stream):
-            task = new_task(b"copy")
-            start(stream, task, is_temporary(dst), copy_arrays(dst, src, task))
-        return
     # This repeats `copy_arrays`, since one more Python call would add an eighth to a small copy's time.
-    outcome = _copy_plain(dst, src, BLOCKING)
-    if outcome == DECLINED:
-        copy_items("copy", *describe_pair("copy", dst, src))
+    if stream is None:
+        outcome = _copy_plain(dst, src, BLOCKING, casting)
+    else:
+        outcome = _start_plain(dst, src, stream, casting)
+    if outcome != DECLINED:
+        if outcome == FAILED:
+            raise last_exception("copy")
+    elif is_dataset(dst) or is_dataset(src):
         if is_temporary(dst):
             raise temporary_error("copy")
-    elif outcome == FAILED:
-        raise last_exception("copy")
+        if stream is not None:
+            _wait_for(stream)
+        copy_with_dataset("copy", dst, src, casting)
+    elif stream is not None:
+        task = new_task(b"copy")
+        start(stream, task, is_temporary(dst), copy_arrays(dst, src, task, casting))
+    else:
+        copy_items("copy", *describe_pair("copy", dst, src, casting), BLOCKING, False, casting)
+        if is_temporary(dst):
+            raise temporary_error("copy")
 
 
 def _fill_source(value: Any, dtype: ItemType, policy: ExecutionPolicy) -> Described:
-    """A device's or another library's array is copied as it is, and never converted."""
+    """A device's or another library's array is copied as `copy` would, whatever its values."""
     if not isinstance(value, PLAIN_VALUES):
+        value = without_mask(value)
         with contextlib.suppress(NotAnArrayError):
             if isinstance(array := describe(value), Operand):
                 return array

@@ -3,7 +3,7 @@
 import math
 import operator
 import sys
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -14,7 +14,8 @@ from ..device.allocation import new_allocation, share
 from ..device.contract import DEVICE_MEMORY, DLPACK_CPU, DLPACK_CUDA, PINNED_MEMORY
 from ..device.registry import Target
 from ..interop import dlpack
-from ..interop.dtypes import PLAIN_VALUES, ItemType, refuse_objects
+from ..interop.dtypes import ItemType, item_type
+from ..interop.indexing import rearranged, select, storage_type
 from ..interop.operand import (
     Geometry,
     Operand,
@@ -25,10 +26,11 @@ from ..interop.operand import (
     is_dense,
     operand_of,
 )
+from ..interop.values import PLAIN_VALUES
 from ..transfer.blocks import HOST
-from ..transfer.layouts import MAX_RANK
 from .awaiting import before_handing_over
-from .copying import copy, copy_bytes, fill
+from .copying import copy, fill
+from .items import copy_bytes
 
 
 def allocate_operand(
@@ -37,37 +39,6 @@ def allocate_operand(
     memory = new_allocation(target, math.prod(geometry[0]) * dtype.itemsize, kind)
     device = HOST if kind == PINNED_MEMORY else target.number
     return operand_of((memory.address, *geometry, dtype.itemsize, device, 0, True, dtype, memory))
-
-
-def _select(whole: Operand, key: Any) -> Operand:
-    """NumPy's basic indexing."""
-    keys = list(key) if isinstance(key, tuple) else [key]
-    ellipses = [position for position, each in enumerate(keys) if each is Ellipsis] or [len(keys)]
-    unnamed = len(whole.shape) - sum(each is not None and each is not Ellipsis for each in keys)
-    if unnamed < 0 or len(ellipses) > 1:
-        raise IndexError(f"too many indices or ellipses for an array of shape {whole.shape}")
-    keys[ellipses[0] : ellipses[0] + 1] = [slice(None)] * unnamed
-
-    address, shape, strides = whole.address, [], []
-    axes = zip(whole.shape, whole.strides, strict=True)
-    for each in keys:
-        length, stride = (1, 0) if each is None else next(axes)
-        if each is None or isinstance(each, slice):
-            steps = range(length)[each or slice(None)]
-            address += steps.start * stride if steps else 0
-            shape.append(len(steps))
-            strides.append(stride * steps.step if len(steps) > 1 else stride)
-        elif isinstance(each, int | np.integer) and not isinstance(each, bool):
-            if not -length <= each < length:
-                raise IndexError(f"index {each} is out of bounds for an axis of length {length}")
-            address += int(each) % length * stride
-        else:
-            raise TypeError(
-                f"a DeviceArray takes integers, slices, ... and None, not {each!r}; see `copy_indexed`"
-            )
-    if len(shape) > MAX_RANK:
-        raise IndexError(f"an array has at most {MAX_RANK} axes")
-    return Operand(address, tuple(shape), tuple(strides), *whole[3:])
 
 
 def _runs_backward(operand: Operand) -> bool:
@@ -139,7 +110,13 @@ class DeviceArray(OwnArray):
         raise TypeError("a DeviceArray cannot be pickled or copied this way; use `to_host` or `to_device`")
 
     def __getitem__(self, key: Any) -> "DeviceArray":
-        return DeviceArray(_select(self._operand, key))
+        if isinstance(key, str) or (
+            isinstance(key, list) and key and all(isinstance(name, str) for name in key)
+        ):
+            if self.dtype.names is None:
+                raise IndexError(f"dtype {self.dtype} has no fields")
+            return DeviceArray(rearranged(self._operand, operator.itemgetter(key)))
+        return DeviceArray(select(self._operand, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         (fill if isinstance(value, PLAIN_VALUES) else copy)(self[key], value)
@@ -156,13 +133,18 @@ class DeviceArray(OwnArray):
     def T(self) -> "DeviceArray":
         return self.transpose()
 
-    def view(self, dtype: npt.DTypeLike) -> "DeviceArray":
-        """The same bytes as another dtype of the same size."""
-        dtype = np.dtype(dtype)
-        refuse_objects("view", dtype)
-        if dtype.itemsize != self.itemsize or dtype.shape:
-            raise ValueError(f"view: dtype {dtype} is not one item of {self.itemsize} bytes")
-        return DeviceArray(self._operand._replace(dtype=dtype))
+    def reshape(self, *shape: Any, order: Literal["C", "F"] = "C") -> "DeviceArray":
+        """A view with another shape. It is a ValueError if only a copy could have that."""
+        return DeviceArray(
+            rearranged(
+                self._operand, lambda array: array.reshape(*shape, order=order, copy=False), self.dtype
+            )
+        )
+
+    def view(self, dtype: Any) -> "DeviceArray":
+        """The same bytes as another dtype. For one of another size, the last axis must be contiguous."""
+        wanted = item_type("view", dtype)
+        return DeviceArray(rearranged(self._operand, lambda array: array.view(storage_type(wanted)), wanted))
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> NoReturn:
         """A stand-in device refuses too, so that a program that passes its tests there runs on a GPU."""

@@ -3,35 +3,31 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, overload
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
+from ..conversion.formats import FLOAT, casting_needed
 from ..core.errors import OutOfMemoryError
 from ..device import registry
 from ..device.allocation import new_allocation
-from ..device.registry import Target
+from ..device.contract import DEVICE_MEMORY
+from ..device.registry import DeviceLike, Target
 from ..dispatch.submission import BLOCKING
-from ..interop.dtypes import refuse_objects
-from ..interop.operand import (
-    Described,
-    Geometry,
-    as_operand,
-    checked_geometry,
-    device_of,
-    is_dense,
-    operand_of,
-)
-from ..interop.readers import describe, is_array
+from ..interop.casting import EXACT, UNSAFE, format_of
+from ..interop.dtypes import ItemType, item_type
+from ..interop.libraries import check_library
+from ..interop.operand import geometry_like, operand_of
+from ..interop.readers import describe, is_array, is_dataset
 from ..interop.views import Form, form_of
-from ..native.libc import PAGE_BYTES
 from ..transfer.blocks import HOST
-from .copying import copy_bytes
-from .creation import Recipe, new_array
+from .creation import Recipe, check_order, form_of_any, new_array, type_like
+from .datasets import copy_with_dataset
 from .device_array import DeviceArray
+from .items import copy_bytes, copy_items
 from .many import copy_together
 
-_FRESH_BYTES = 32 << 20  # malloc gets blocks this large from the system, with no pages behind them yet
 # A mapping's arrays share allocations, since the driver takes longer to make one than to fill it. Any one of
 # them keeps its whole slab alive, so slabs are small.
 _SLAB_BYTES = 16 << 20
@@ -40,42 +36,80 @@ _ALIGNMENT = 256  # that of the driver's own allocations
 Path = tuple[Any, ...]  # of keys
 
 
-@functools.lru_cache(maxsize=1024)
-def _dense_like(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[Geometry, int]:
-    """Also the bytes that it takes in a slab."""
-    is_fortran = is_dense(shape, strides, itemsize, "F") and not is_dense(shape, strides, itemsize, "C")
-    geometry = checked_geometry(shape, None, itemsize, "F" if is_fortran else "C")
-    return geometry, -(-max(math.prod(shape) * itemsize, 1) // _ALIGNMENT) * _ALIGNMENT
+@functools.lru_cache(maxsize=64)
+def _would_be_rounded(own: ItemType, wanted: ItemType) -> bool:
+    """Whether these are integers, such as a state dict's counters, that a float type would spoil."""
+    start, to = format_of(own), format_of(wanted)
+    return bool(start and to and start.kind < FLOAT <= to.kind and casting_needed(to, start) != EXACT)
 
 
-def _prepare_for_download(operation: str, array: np.ndarray[Any, Any]) -> None:
-    """Touch every page of a large new array, on all threads.
+class _Request:
+    """The checked options of one call."""
 
-    Left to staging, the threads would wait for each other to fault in the same few huge pages, chunk after
-    chunk.
-    """
-    if array.nbytes >= _FRESH_BYTES:
-        copy_bytes(
-            operation, array.reshape(-1, order="A").view(np.uint8)[::PAGE_BYTES], np.zeros((), np.uint8)
-        )
+    __slots__ = ("dtype", "operation", "order", "target", "xp")
+
+    def __init__(self, operation: str, target: Target, dtype: Any, order: str | None, xp: Any) -> None:
+        self.operation, self.target = operation, target
+        self.xp = None if xp is None else check_library(operation, xp)
+        self.dtype = None if dtype is None else item_type(operation, dtype)
+        if order is None:
+            order = "K" if self.xp and self.xp.__name__ == "torch" else "A"
+        check_order(operation, order)
+        self.order = order
+
+    def recipe(self, form: Form, is_in_mapping: bool = False) -> Recipe:
+        _, _, shape, strides, itemsize, own = form
+        dtype = self.dtype
+        if dtype is None or (is_in_mapping and _would_be_rounded(own, dtype)):
+            dtype = type_like(own, self.xp)
+        geometry = geometry_like(shape, strides, itemsize, dtype.itemsize, self.order)
+        return Recipe(self.target, geometry, dtype, DEVICE_MEMORY, self.xp)
 
 
-def _duplicate(operation: str, array: Described, target: Target) -> Any:
-    refuse_objects(operation, array.dtype)
-    geometry, _ = _dense_like(array.shape, array.strides, array.itemsize)
-    duplicate = new_array(operation, Recipe(target, geometry, array.dtype))
-    if target.number == HOST and device_of(array) != HOST:
-        _prepare_for_download(operation, duplicate)
-    copy_bytes(operation, describe(duplicate), array)
+def _duplicate(request: _Request, a: Any) -> Any:
+    operation = request.operation
+    source, form = (a, plain) if (plain := form_of(a)) else form_of_any(operation, a)
+    recipe = request.recipe(form)
+    duplicate = new_array(operation, recipe)
+    if not plain and is_dataset(a):
+        copy_with_dataset(operation, duplicate, a, UNSAFE)
+    elif recipe.dtype is form[-1]:  # a record's gaps too, which makes it one flat copy
+        copy_bytes(operation, describe(duplicate), describe(source))
+    else:
+        copy_items(operation, describe(duplicate), describe(source), BLOCKING, False, UNSAFE)
     return duplicate
+
+
+def _new_in_slabs(operation: str, target: Target, recipes: list[Recipe]) -> list[Any]:
+    places, slab_sizes = [], [0]
+    for _, geometry, dtype, _, _ in recipes:
+        nbytes = -(-max(math.prod(geometry[0]) * dtype.itemsize, 1) // _ALIGNMENT) * _ALIGNMENT
+        if slab_sizes[-1] and slab_sizes[-1] + nbytes > _SLAB_BYTES:
+            slab_sizes.append(0)
+        places.append((len(slab_sizes) - 1, slab_sizes[-1], geometry, dtype))
+        slab_sizes[-1] += nbytes
+    try:
+        slabs = [new_allocation(target, nbytes) for nbytes in slab_sizes if nbytes]
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{operation}: {error}") from None
+    starts, device = [slab.address for slab in slabs], target.number
+    return [
+        DeviceArray(
+            operand_of(
+                (starts[slab] + offset, shape, strides, dtype.itemsize, device, 0, True, dtype, slabs[slab])
+            )
+        )
+        for slab, offset, (shape, strides), dtype in places
+    ]
 
 
 class _MappingCopy:
     """Arrays that are the same view of the same memory have one Form, and get one copy."""
 
-    def __init__(self, operation: str, mapping: Mapping[Any, Any]) -> None:
-        self._operation = operation
+    def __init__(self, request: _Request, mapping: Mapping[Any, Any]) -> None:
+        self._request = request
         self._sources: dict[Form, Any] = {}
+        self._datasets: list[Form] = []
         self._places: list[tuple[dict[Any, Any], Any, Form]] = []
         self._result = self._copy_structure(mapping, ())
 
@@ -95,77 +129,61 @@ class _MappingCopy:
 
     def _unusual_form(self, value: Any, path: Path) -> Form | None:
         try:
-            if not is_array(value):
+            if not (
+                is_array(value) or (hasattr(type(value), "__array__") and not isinstance(value, np.generic))
+            ):
                 return None
-            array = as_operand(describe(value))
-            refuse_objects(self._operation, array.dtype)
+            source, form = form_of_any(self._request.operation, value)
         except (TypeError, ValueError) as error:
             error.args = (f"{error} (at {''.join(f'[{key!r}]' for key in path)})",)
             raise
-        form = array.address, array.device, tuple(array.shape), array.strides, array.itemsize, array.dtype
-        self._sources[form] = array
+        self._datasets += [form] if is_dataset(value) and form not in self._sources else []
+        self._sources[form] = source
         return form
 
-    def _new_on_host(self, target: Target) -> list[Any]:
-        arrays = []
-        for _, device, shape, strides, itemsize, dtype in self._sources:
-            arrays.append(
-                new_array(self._operation, Recipe(target, _dense_like(shape, strides, itemsize)[0], dtype))
-            )
-            if device != HOST:
-                _prepare_for_download(self._operation, arrays[-1])
-        return arrays
-
-    def _new_on_device(self, target: Target) -> list[Any]:
-        places, slab_sizes = [], [0]
-        for _, _, shape, strides, itemsize, dtype in self._sources:
-            geometry, nbytes = _dense_like(shape, strides, itemsize)
-            if slab_sizes[-1] and slab_sizes[-1] + nbytes > _SLAB_BYTES:
-                slab_sizes.append(0)
-            places.append((len(slab_sizes) - 1, slab_sizes[-1], geometry, itemsize, dtype))
-            slab_sizes[-1] += nbytes
-        try:
-            slabs = [new_allocation(target, nbytes) for nbytes in slab_sizes if nbytes]
-        except MemoryError as error:
-            raise OutOfMemoryError(f"{self._operation}: {error}") from None
-        starts, device = [slab.address for slab in slabs], target.number
-        return [
-            DeviceArray(
-                operand_of(
-                    (starts[slab] + offset, shape, strides, itemsize, device, 0, True, dtype, slabs[slab])
-                )
-            )
-            for slab, offset, (shape, strides), itemsize, dtype in places
-        ]
-
-    def make(self, target: Target) -> dict[Any, Any]:
-        arrays = self._new_on_host(target) if target.number == HOST else self._new_on_device(target)
-        copy_together(self._operation.encode(), arrays, self._sources.values(), BLOCKING)
+    def make(self) -> dict[Any, Any]:
+        request, operation = self._request, self._request.operation
+        recipes = [request.recipe(form, True) for form in self._sources]
+        if request.xp or request.target.number == HOST:
+            arrays = [new_array(operation, recipe) for recipe in recipes]
+        else:
+            arrays = _new_in_slabs(operation, request.target, recipes)
         by_form = dict(zip(self._sources, arrays, strict=True))
         for result, key, form in self._places:
             result[key] = by_form[form]
+        for form in self._datasets:
+            copy_with_dataset(operation, by_form.pop(form), self._sources.pop(form), UNSAFE)
+        casting = EXACT if request.dtype is None else UNSAFE
+        copy_together(operation.encode(), by_form.values(), self._sources.values(), BLOCKING, casting)
         return self._result
 
 
-def _copy_to(operation: str, a: Any, target: Target) -> Any:
+def _copy_as(request: _Request, a: Any) -> Any:
     if type(a) is not np.ndarray and isinstance(a, Mapping):
-        return _MappingCopy(operation, a).make(target)
-    return _duplicate(operation, describe(a), target)
+        return _MappingCopy(request, a).make()
+    return _duplicate(request, a)
 
 
-def to_device(a: Any, *, device: int | None = None) -> Any:
-    """A new copy of `a` on a device: Fortran-ordered if `a` is, else C-ordered. On the host it is NumPy's.
+def to_device(
+    a: Any,
+    *,
+    device: DeviceLike = None,
+    dtype: Any = None,
+    order: str | None = None,
+    xp: ModuleType | None = None,
+) -> Any:
+    """A new copy of `a` on a device. It is a DeviceArray, NumPy's on the host, or else that of `xp`.
+
+    `dtype` converts as `astype` does. By default it is Fortran-ordered if `a` is, and else C-ordered; but
+    with `xp=torch` it keeps the order of the axes of `a`, as `order="K"` does.
 
     For a mapping, nested or not, it is a dict with a copy of each array, all moved as one batch. Other values
-    pass through, and arrays that are the same view of the same memory stay one array.
+    pass through, and arrays that are the same view of the same memory stay one array. There, integers that a
+    float `dtype` would round keep their type.
     """
-    return _copy_to("to_device", a, registry.target(device))
+    return _copy_as(_Request("to_device", registry.target(device), dtype, order, xp), a)
 
 
-@overload
-def to_host(a: Mapping[Any, Any]) -> dict[Any, Any]: ...  # type: ignore[overload-overlap]
-@overload
-def to_host(a: object) -> np.ndarray[Any, Any]: ...
-def to_host(a: Any) -> Any:
-    """A new NumPy copy of `a`, or a dict of those for a mapping. All else is as in `to_device`."""
-    return _copy_to("to_host", a, registry.host())
+def to_host(a: Any, *, dtype: Any = None, order: str | None = None, xp: ModuleType | None = None) -> Any:
+    """`to_device`, with the host as the device."""
+    return _copy_as(_Request("to_host", registry.host(), dtype, order, xp), a)

@@ -11,9 +11,12 @@ from ..entry.batches import batch_may_take_long
 from ..entry.indexed import RECTANGLES, IndexedCopy, add_layer, begin_selection, copy_selected, take_index
 from ..inflight.callers_streams import start
 from ..inflight.detached import new_task
+from ..interop.casting import EXACT
 from ..interop.destinations import holds_temporary, is_temporary, temporary_error
 from ..interop.indices import SIGNED, read_index
 from ..interop.pairs import Pairs, add_pairs, begin_pairs, end_pairs, note_all_written
+from ..interop.readers import is_array
+from ..interop.sources import first_item
 from ..interop.views import may_have_gaps
 from ..native import Object, Text, address_of, builtin, compiled, local
 from ..native.cpython import PyTuple_GetItem, PyTuple_Size, is_none, release_gil, restore_gil, tuple_int
@@ -55,11 +58,12 @@ def _copy_indexed(
     src_index: Object,
     axis: int,
     policy: ExecutionPolicy,
+    casting: Object,
     has_padding: bool = False,
     padding: int = 0,
 ) -> Object:
     pairs, copy = local(Pairs), local(IndexedCopy)
-    is_ready = begin_pairs(pairs, "copy_indexed", "layer", dsts, srcs)
+    is_ready = begin_pairs(pairs, "copy_indexed", "layer", dsts, srcs, casting)
     pairs.noun = pairs.noun if are_layers else 0
     is_copied = (
         begin_selection(copy, max(axis, -SIZE_LIMIT), has_padding, padding, policy)
@@ -80,9 +84,10 @@ def _copy_rects(
     dst_offsets: Object,
     src_offsets: Object,
     policy: ExecutionPolicy,
+    casting: Object,
 ) -> Object:
     pairs, copy = local(Pairs), local(IndexedCopy)
-    is_ready = begin_pairs(pairs, "copy_rects", 0, dsts, srcs)
+    is_ready = begin_pairs(pairs, "copy_rects", 0, dsts, srcs, casting)
     is_copied = begin_selection(copy, RECTANGLES, False, 0, policy) and is_ready
     if is_copied:
         copy.selection.columns = PyTuple_Size(volume)
@@ -114,9 +119,10 @@ def copy_by_index(
     axis: int,
     padding: int | None,
     policy: ExecutionPolicy,
+    casting: str,
 ) -> tuple[object, ...]:
     """Returns what has to stay alive until the copy is over."""
-    are_layers = isinstance(dst, _LISTS) or isinstance(src, _LISTS)
+    are_layers = isinstance(dst, _LISTS) or (isinstance(src, _LISTS) and is_array(first_item(src)))
     dsts, srcs = _as_layers(dst, src) if are_layers else ((dst,), (src,))
     held = _copy_indexed(
         dsts,
@@ -126,6 +132,7 @@ def copy_by_index(
         src_index,
         axis,
         policy,
+        casting,
         padding is not None,
         0 if padding is None else padding,
     )
@@ -142,6 +149,7 @@ def copy_indexed(
     src_index: Any = None,
     axis: int = 0,
     padding: int | None = None,
+    casting: str = EXACT,
     stream: Any = None,
 ) -> None:
     """`dst[dst_index] = src[src_index]` along `axis`, in place; for two lists of arrays, in each layer.
@@ -155,28 +163,43 @@ def copy_indexed(
         raise temporary_error("copy_indexed")
     if stream is not None:
         task, is_lost = new_task(b"copy_indexed"), is_temporary(dst)
-        start(stream, task, is_lost, copy_by_index(dst, src, dst_index, src_index, axis, padding, task))
+        start(
+            stream, task, is_lost, copy_by_index(dst, src, dst_index, src_index, axis, padding, task, casting)
+        )
         return
-    copy_by_index(dst, src, dst_index, src_index, axis, padding, BLOCKING)
+    copy_by_index(dst, src, dst_index, src_index, axis, padding, BLOCKING, casting)
     if is_temporary(dst):
         raise temporary_error("copy_indexed")
 
 
 def copy_by_offsets(
-    dst: Any, src: Any, volume: Iterable[int], dst_offsets: Any, src_offsets: Any, policy: ExecutionPolicy
+    dst: Any,
+    src: Any,
+    volume: Iterable[int],
+    dst_offsets: Any,
+    src_offsets: Any,
+    policy: ExecutionPolicy,
+    casting: str,
 ) -> tuple[object, ...]:
     """Returns what has to stay alive until the copy is over."""
     lengths = tuple(map(operator.index, volume))
     if len(lengths) > MAX_RANK or (lengths and not 0 <= min(lengths) <= max(lengths) < SIZE_LIMIT):
         raise ValueError(f"copy_rects: volume {lengths} is the shape of no array")
-    held = _copy_rects((dst,), (src,), lengths, dst_offsets, src_offsets, policy)
+    held = _copy_rects((dst,), (src,), lengths, dst_offsets, src_offsets, policy, casting)
     if held is None:
         raise last_exception("copy_rects")
     return dst, src, *held
 
 
 def copy_rects(
-    dst: Any, src: Any, *, volume: Iterable[int], dst_offsets: Any, src_offsets: Any, stream: Any = None
+    dst: Any,
+    src: Any,
+    *,
+    volume: Iterable[int],
+    dst_offsets: Any,
+    src_offsets: Any,
+    casting: str = EXACT,
+    stream: Any = None,
 ) -> None:
     """Copy n rectangles of shape `volume` between two arrays of that rank, as for crops, patches and tiles.
 
@@ -185,8 +208,10 @@ def copy_rects(
     """
     if stream is not None:
         task, is_lost = new_task(b"copy_rects"), is_temporary(dst)
-        start(stream, task, is_lost, copy_by_offsets(dst, src, volume, dst_offsets, src_offsets, task))
+        start(
+            stream, task, is_lost, copy_by_offsets(dst, src, volume, dst_offsets, src_offsets, task, casting)
+        )
         return
-    copy_by_offsets(dst, src, volume, dst_offsets, src_offsets, BLOCKING)
+    copy_by_offsets(dst, src, volume, dst_offsets, src_offsets, BLOCKING, casting)
     if is_temporary(dst):
         raise temporary_error("copy_rects")

@@ -11,6 +11,7 @@ from ..dispatch.submission import BLOCKING
 from ..entry.batches import add_pair, execute_prepared, make_room_for_pairs
 from ..inflight.callers_streams import start
 from ..inflight.detached import new_task
+from ..interop.casting import EXACT
 from ..interop.operand import Operand, TensorOperand
 from ..interop.pairs import Pairs, add_pairs, begin_pairs, end_pairs
 from ..interop.readers import describe, read_cupy, read_own, reader_for
@@ -29,6 +30,7 @@ from ..native.cpython import (
     restore_gil,
 )
 from ..transfer.batches import Batch, clear
+from .ties import Tie, are_equal, untie
 
 
 @helper
@@ -58,12 +60,12 @@ def _sort_out(arrays: Object, tensors: Object, locks: Object) -> bool:
 
 @compiled
 def _build_batch(
-    batch: Batch, dsts: Object, srcs: Object, written: Object, tensors: Object, locks: Object
+    batch: Batch, dsts: Object, srcs: Object, casting: Object, written: Object, tensors: Object, locks: Object
 ) -> Object:
     """It adds to the three lists, and returns as `end_pairs` does."""
     pairs = local(Pairs)
     is_well = (
-        begin_pairs(pairs, "plan", "pair", dsts, srcs, written)
+        begin_pairs(pairs, "plan", "pair", dsts, srcs, casting, written)
         and make_room_for_pairs(batch, PyTuple_Size(dsts))
         and add_pairs(pairs, address_of(add_pair), address_of(batch), 0)
         and _sort_out(dsts, tensors, locks)
@@ -92,14 +94,19 @@ class _Prepared:
     which can be changed in place, and at unknown libraries' arrays, which can move or name another stream.
     """
 
-    def __init__(self, dsts: tuple[Any, ...], srcs: tuple[Any, ...]) -> None:
+    def __init__(self, dsts: tuple[Any, ...], srcs: tuple[Any, ...], casting: str) -> None:
         written: list[Any] = []
         tensors: list[Any] = []
         self._arrays, self._locks = (dsts, srcs), list[object]()
-        self._batch = _OwnedBatch()
-        self._described: list[Any] = _build(self._batch, dsts, srcs, written, tensors, self._locks)
-        if self._described is None:
-            raise last_exception("plan")
+        self._ties: list[Tie] = []
+        while True:
+            self._batch = _OwnedBatch()
+            self._described: list[Any] = _build(
+                self._batch, dsts, srcs, casting, written, tensors, self._locks
+            )
+            if self._described is not None:
+                break
+            srcs, self._ties = untie("plan", dsts, srcs)
         others: dict[int, tuple[Any, Operand]] = {}
         for array, operand in zip(self._described[::2], self._described[1::2], strict=True):
             kind: type = type(array)
@@ -115,7 +122,7 @@ class _Prepared:
         return self, *self._tensors, *self._described
 
     def run(self, policy: ExecutionPolicy) -> bool:
-        """False means that nothing was copied, because an array has moved or been pinned."""
+        """False means that nothing was copied, because an array has moved, been pinned or been untied."""
         if self._tensors and (found := fingerprint(self._tensors)) != self._fingerprint:
             if found[1] != self._fingerprint[1]:
                 raise ValueError("plan: a tensor has changed its shape, strides or dtype; make a new plan")
@@ -126,6 +133,8 @@ class _Prepared:
                 return False
             if now.stream and not _follow_stream(policy, now.device, now.stream):
                 raise last_exception("plan")
+        if self._ties and not all(are_equal("plan", tie) for tie in self._ties):
+            return False
         outcome = _execute(self._batch, policy)
         if outcome == FAILED:
             raise last_exception("plan")
@@ -137,20 +146,20 @@ class _Prepared:
 class Plan:
     """Copies that run together each time it is called. It keeps its arrays alive. Make one with `plan`."""
 
-    def __init__(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+    def __init__(self, pairs: Iterable[tuple[Any, Any]], casting: str = EXACT) -> None:
         dsts, srcs = [], []
         for dst, src in pairs:
             dsts.append(dst)
             srcs.append(src)
-        self._dsts, self._srcs = tuple(dsts), tuple(srcs)
-        self._prepared = _Prepared(self._dsts, self._srcs)
+        self._dsts, self._srcs, self._casting = tuple(dsts), tuple(srcs), casting
+        self._prepared = _Prepared(self._dsts, self._srcs, casting)
 
     def __len__(self) -> int:
         return len(self._dsts)
 
-    def __reduce__(self) -> tuple[type["Plan"], tuple[list[tuple[Any, Any]]]]:
+    def __reduce__(self) -> tuple[type["Plan"], tuple[list[tuple[Any, Any]], str]]:
         """A duplicate is prepared anew, or it would write to the addresses of this one's arrays."""
-        return Plan, (list(zip(self._dsts, self._srcs, strict=True)),)
+        return Plan, (list(zip(self._dsts, self._srcs, strict=True)), self._casting)
 
     def __call__(self, *, stream: Any = None) -> None:
         """Returns when every destination is complete; but `stream` is as in `copy`."""
@@ -165,16 +174,16 @@ def run_plan(plan: Plan, policy: ExecutionPolicy) -> tuple[object, ...]:
     """Returns what has to stay alive until the copy is over."""
     prepared = plan._prepared
     if not prepared.run(policy):
-        prepared = plan._prepared = _Prepared(plan._dsts, plan._srcs)
+        prepared = plan._prepared = _Prepared(plan._dsts, plan._srcs, plan._casting)
         if not prepared.run(policy):
             raise ValueError("plan: an array has new storage each time it is read; use `copy`")
     return () if policy is BLOCKING else prepared.operands()
 
 
-def plan(pairs: Iterable[tuple[Any, Any]]) -> Plan:
+def plan(pairs: Iterable[tuple[Any, Any]], *, casting: str = EXACT) -> Plan:
     """Check `(dst, src)` pairs once, as `copy` would, to run them together again and again.
 
     A destination must not overlap another pair's source, nor another destination unless both get the
-    same source bytes, as the edges of a box's faces do.
+    same source bytes, as the edges of a box's faces do, and tied weights from equal copies on the host.
     """
-    return Plan(pairs)
+    return Plan(pairs, casting)

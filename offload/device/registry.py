@@ -6,13 +6,16 @@ import operator
 import os
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 from ..core import settings
 from ..core.errors import FatalDeviceError, OffloadError
 from ..native import Word, libc
 from ..transfer.blocks import HOST
 from .contract import API_VERSION, DLPACK_CUDA, MemoryManager, Plugin, StreamManager
+from .spellings import read_spelling
 
+DeviceLike = Any  # a number, None for the default, a name such as "cuda:0", or PyTorch's or CuPy's object
 INVALID_DEVICE = -4
 MAX_DEVICES = 1024
 _HOST_PLUGIN, _CUDA_PLUGIN = "host", "nvptx"
@@ -175,9 +178,26 @@ def devices() -> list[Device]:
     ]
 
 
-def target(device: int | None) -> Target:
-    """The device with this number; None is the default device, and both -1 and N are the host."""
-    number = default_device() if device is None else operator.index(device)
+def device_number(device: DeviceLike) -> int:
+    """None is the default device. It need not exist."""
+    if device is None:
+        return default_device()
+    if hasattr(device, "__index__"):
+        return operator.index(device)
+    is_gpu, ordinal = read_spelling(device)
+    if not is_gpu:
+        return HOST
+    gpus = [each.number for each in targets() if each.plugin.dlpack_device_type == DLPACK_CUDA]
+    if ordinal is None:
+        ordinal = default_device() if default_device() in gpus else 0
+    if ordinal >= len(gpus):
+        raise ValueError(f"there is no device {str(device)!r}: the number of GPUs is {len(gpus)}")
+    return gpus[ordinal]
+
+
+def target(device: DeviceLike) -> Target:
+    """The device with this number or name. Both -1 and N are the host."""
+    number = device if type(device) is int else device_number(device)
     if number == INVALID_DEVICE:
         raise FatalDeviceError(
             "the device is omp_invalid_device (the default if offloading is mandatory and impossible)"

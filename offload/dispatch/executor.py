@@ -2,12 +2,13 @@
 
 from ..device.allocation import allocate_temporary, free_temporary
 from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy, stays_on_stream
+from ..hostcopy.faults import advise_if_uncached, may_repay_advice
 from ..native import call, compiled, helper, libc, local
 from ..transfer.batches import Batch, is_batch_unread
-from ..transfer.blocks import HOST, Block, Region, has_one_source_row, is_ordinary, is_paged
+from ..transfer.blocks import HOST, Block, Region, converts, has_one_source_row, is_ordinary, is_paged
 from ..transfer.builder import BlockBuilder
 from ..transfer.chunks import via_buffer
-from ..transfer.layouts import packed_size, row_bytes
+from ..transfer.layouts import narrower_side, packed_size, row_bytes
 from ..transfer.overlap import has_equal_sides
 from ..transfer.selections import selection_of
 from .fallbacks import ask_plugin, copy_block, describe_buffer
@@ -20,20 +21,22 @@ _LONGEST_PATTERN = 1 << 10  # no plugin carries more than this in a launch's par
 @helper
 def changes_nothing(block: Block) -> bool:
     """Whether every byte would be copied onto itself."""
-    return has_equal_sides(block) and block.dst.region.space == block.src.region.space and not is_paged(block)
+    is_plain = not is_paged(block) and not converts(block)
+    return is_plain and has_equal_sides(block) and block.dst.region.space == block.src.region.space
 
 
 @helper
 def _copy_via_temporary(block: Block, policy: ExecutionPolicy) -> bool:
     """Read all of the source before any of the destination is written."""
-    device, nbytes = block.dst.region.accessor, packed_size(block.layout)
+    device, held = block.dst.region.accessor, narrower_side(block.layout)
+    nbytes = packed_size(block.layout, held)
     small = libc.malloc(nbytes) if device == HOST and nbytes < _SMALL_TEMPORARY else 0
     temporary = small or allocate_temporary(device, nbytes)
     if not temporary:
         return False
     region, pack, unpack = local(Region), local(BlockBuilder), local(BlockBuilder)
     describe_buffer(region, device)
-    via_buffer(pack, unpack, block, region, temporary)
+    via_buffer(pack, unpack, block, region, temporary, held)
     copied = (
         validate_block(pack)
         and validate_block(unpack)
@@ -102,6 +105,8 @@ def run(batch: Batch, policy: ExecutionPolicy) -> int:
     Every fallback waits: it reads host memory, calls Python or frees a buffer. So on a stream the batch
     must be one that `fits_on_stream` or `is_upload_to` the device, and the plugin takes all of it or none.
     """
+    if batch.count and may_repay_advice(batch.blocks, batch.count) and not is_batch_unread(batch):
+        advise_if_uncached(batch.blocks, batch.count)
     if stays_on_stream(policy):
         return ask_plugin(batch.blocks, batch.count, policy) if batch.count else DONE
     if is_batch_unread(batch):

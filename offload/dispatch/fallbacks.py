@@ -5,7 +5,7 @@ Each step is taken only if the one before was declined:
 1. the plugin's compiled copy;
 2. for a fill with a narrow pattern, the same with the pattern repeated into wide rows;
 3. one flat copy for each row, which is all that a plugin in plain Python has;
-4. between two devices, a relay through host memory.
+4. between two devices, a relay through host memory. A converting Block comes straight here from step 1.
 """
 
 from errno import EIO, ENOMEM
@@ -16,10 +16,10 @@ from ..device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from ..device.device_table import entry_of
 from ..hostcopy.rows import repeat_row
 from ..native import call, callback, compiled, helper, libc, local
-from ..transfer.blocks import HOST, PATTERN_RUN, Block, Region, fills_device_with_narrow_rows
+from ..transfer.blocks import HOST, PATTERN_RUN, Block, Region, converts, fills_device_with_narrow_rows
 from ..transfer.builder import BlockBuilder, add_axis, begin, begin_from, normalise, place_in
-from ..transfer.chunks import Split, narrow, plan_split, take_chunk, via_buffer
-from ..transfer.layouts import DST, packed_size, row_bytes
+from ..transfer.chunks import Split, limit_for_both, narrow, plan_split, take_chunk, via_buffer
+from ..transfer.layouts import DST, SRC, packed_size, row_bytes
 from ..transfer.walk import Walk, advance, start_walk
 from .validation import crosses_plugins, validate_block
 
@@ -42,7 +42,11 @@ def ask_plugin(blocks: Block, count: int, policy: ExecutionPolicy) -> int:
 def prefers_relay(block: Block) -> bool:
     """Between two devices, packed chunks through the host beat a call for each row that a plugin declined."""
     dst, src = block.dst.region.device, block.src.region.device
-    return crosses_plugins(block) or (dst != src and min(dst, src) != HOST and _compiled_copy(block) != 0)
+    return (
+        converts(block)
+        or crosses_plugins(block)
+        or (dst != src and min(dst, src) != HOST and _compiled_copy(block) != 0)
+    )
 
 
 @callback
@@ -116,7 +120,7 @@ def _fill_with_runs(block: Block, policy: ExecutionPolicy) -> int:
 def _copy_directly(block: Block, policy: ExecutionPolicy) -> int:
     """Steps 1 to 3."""
     outcome = ask_plugin(block, 1, policy)
-    if outcome != DECLINED:
+    if outcome != DECLINED or converts(block):
         return outcome
     if fills_device_with_narrow_rows(block):
         return _fill_with_runs(block, policy)
@@ -133,20 +137,33 @@ def _copy_leg(leg: BlockBuilder, policy: ExecutionPolicy) -> bool:
 
 
 @helper
+def _relay_chunk(chunk: BlockBuilder, buffer: int, second_buffer: int, policy: ExecutionPolicy) -> bool:
+    """Only a leg within the host can convert. Between two devices, that is one more, to the second buffer."""
+    pack, unpack, region, last_leg = local(BlockBuilder), local(BlockBuilder), local(Region), chunk
+    describe_buffer(region, HOST)
+    via_buffer(
+        pack, unpack, chunk.block, region, buffer, DST if chunk.block.src.region.device == HOST else SRC
+    )
+    if not _copy_leg(pack, policy):
+        return False
+    if not converts(unpack.block) or unpack.block.dst.region.device == HOST:
+        return _copy_leg(unpack, policy)
+    via_buffer(pack, last_leg, unpack.block, region, second_buffer, DST)
+    return _copy_leg(pack, policy) and _copy_leg(last_leg, policy)
+
+
+@helper
 def _relay(block: Block, policy: ExecutionPolicy) -> bool:
     """Pack chunks into host memory, and unpack them from there."""
-    nbytes = min(packed_size(block.layout), _RELAY_BYTES)
-    buffer, region = libc.malloc(nbytes), local(Region)
+    nbytes = min(max(packed_size(block.layout, DST), packed_size(block.layout, SRC)), _RELAY_BYTES)
+    buffer = libc.malloc(2 * nbytes if converts(block) else nbytes)
     if not buffer:
         return fail(ENOMEM, "cannot allocate %ld bytes of host memory to copy through", nbytes)
-    describe_buffer(region, HOST)
-    split, chunk, pack, unpack = local(Split), local(BlockBuilder), local(BlockBuilder), local(BlockBuilder)
-    plan_split(split, block, DST, _RELAY_BYTES)
-    copied = 0
+    split, chunk, copied = local(Split), local(BlockBuilder), 0
+    plan_split(split, block, DST, limit_for_both(block.layout, _RELAY_BYTES))
     while copied < split.count:
         take_chunk(chunk, block, split, copied)
-        via_buffer(pack, unpack, chunk.block, region, buffer)
-        if not (_copy_leg(pack, policy) and _copy_leg(unpack, policy)):
+        if not _relay_chunk(chunk, buffer, buffer + nbytes, policy):
             break
         copied += 1
     libc.free(buffer)

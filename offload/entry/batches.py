@@ -24,10 +24,12 @@ def make_room_for_pairs(batch: Batch, count: int) -> bool:
 
 
 @compiled
-def add_pair(batch: Batch, dst: View, src: View, number: int) -> bool:
+def add_pair(batch: Batch, dst: View, src: View, number: int, conversion: int = 0) -> bool:
     """Add a block for `dst[...] = src`, unless that is empty. An error may give the pair's number."""
     builder = local(BlockBuilder)
-    return pair_views(builder, dst, src) and (is_empty(builder) or collect(batch, builder, number))
+    return pair_views(builder, dst, src, conversion) and (
+        is_empty(builder) or collect(batch, builder, number)
+    )
 
 
 @helper

@@ -20,10 +20,10 @@ def may_take_long(dst: View, src: View, nbytes: int, policy: ExecutionPolicy) ->
 
 
 @compiled
-def copy_views(dst: View, src: View, policy: ExecutionPolicy, is_fill: bool) -> bool:
-    """`dst[...] = src`, for items of one size."""
+def copy_views(dst: View, src: View, policy: ExecutionPolicy, is_fill: bool, conversion: int = 0) -> bool:
+    """`dst[...] = src`. The conversion is as in `pair_views`."""
     builder = local(BlockBuilder)
-    if not pair_views(builder, dst, src):
+    if not pair_views(builder, dst, src, conversion):
         return False
     builder.block.src.region.is_value = is_fill
     return is_empty(builder) or execute_block(builder, dst.stream, src.stream, policy)

@@ -207,7 +207,9 @@ def _has_fitting_ranks(copy: IndexedCopy, dst: View, src: View) -> bool:
 
 
 @helper
-def _build_first_page(builder: BlockBuilder, copy: IndexedCopy, dst: View, src: View) -> bool:
+def _build_first_page(
+    builder: BlockBuilder, copy: IndexedCopy, dst: View, src: View, conversion: int
+) -> bool:
     """The page at position 0, and then the axis that leads to the others."""
     page_dst, page_src, dst_stride, src_stride = local(View), local(View), 1, 1
     copy_view(page_dst, dst)
@@ -219,14 +221,14 @@ def _build_first_page(builder: BlockBuilder, copy: IndexedCopy, dst: View, src: 
         axis = copy.axis % dst.rank
         page_dst.shape[axis] = page_src.shape[axis] = min(copy.selection.count, 1)
         dst_stride, src_stride = dst.strides[axis], src.strides[axis] if src.shape[axis] > 1 else 0
-    if not pair_views(builder, page_dst, page_src):
+    if not pair_views(builder, page_dst, page_src, conversion):
         return False
     add_axis(builder, 1, dst_stride, src_stride)
     return True
 
 
 @helper
-def _build_layer(copy: IndexedCopy, dst: View, src: View) -> bool:
+def _build_layer(copy: IndexedCopy, dst: View, src: View, conversion: int) -> bool:
     selection, builder = copy.selection, copy.latest
     # Pairing dst with itself refuses one in which two pages overlap.
     if not (_has_fitting_ranks(copy, dst, src) and pair_views(builder, dst, dst)):
@@ -238,7 +240,7 @@ def _build_layer(copy: IndexedCopy, dst: View, src: View) -> bool:
             _suits_index(selection, DST, dst.shape[copy.axis % dst.rank])
             and _suits_index(selection, SRC, src.shape[copy.axis % dst.rank])
         )
-    if not (is_admitted and _build_first_page(builder, copy, dst, src)):
+    if not (is_admitted and _build_first_page(builder, copy, dst, src, conversion)):
         return False
     if selection.count and not is_empty(builder):
         select_pages(builder, selection)
@@ -257,12 +259,12 @@ def _is_like_latest(copy: IndexedCopy, dst: View, src: View) -> bool:
 
 
 @compiled
-def add_layer(copy: IndexedCopy, dst: View, src: View, number: int) -> bool:
+def add_layer(copy: IndexedCopy, dst: View, src: View, number: int, conversion: int = 0) -> bool:
     selection, builder = copy.selection, copy.latest
-    if copy.has_layer and _is_like_latest(copy, dst, src):
+    if copy.has_layer and conversion == builder.layout.conversion and _is_like_latest(copy, dst, src):
         builder.block.dst.address += dst.address - copy.dst.address
         builder.block.src.address += src.address - copy.src.address
-    elif _build_layer(copy, dst, src):
+    elif _build_layer(copy, dst, src, conversion):
         copy_view(copy.dst, dst)
         copy_view(copy.src, src)
     else:

@@ -10,9 +10,10 @@ from ..native import (
     helper,
     libc,
     local,
+    static,
     words,
 )
-from ..transfer.blocks import Block, cross_axis, is_paged, regular_rank
+from ..transfer.blocks import Block, converts, cross_axis, is_paged, regular_rank
 from ..transfer.builder import BlockBuilder, begin_from, swap_axes
 from ..transfer.chunks import Split, plan_split, take_chunk
 from ..transfer.layouts import DST, SRC, byte_count, ceil_div, row_bytes
@@ -21,6 +22,13 @@ from .pages import PAGE_LOOPS
 from .pool import POOL, share_out
 from .rows import Plane, copy_plane, square_side, transpose_plane
 from .tuning import HOST_TUNING
+
+
+class _Converter(Struct):
+    convert_chunk: int  # the function's address, so that a program that converts nothing need not load it
+
+
+CONVERTER = static(_Converter)
 
 
 @helper
@@ -64,8 +72,11 @@ def _copy_in_tiles(dst: int, src: int, plane: Plane) -> None:
 
 
 @compiled
-def _move_chunk(chunk: BlockBuilder, streaming: bool, is_woven: bool) -> None:
+def move_chunk(chunk: BlockBuilder, streaming: bool, is_woven: bool) -> None:
     """Copy on this thread. It reorders the chunk's axes. If `streaming`, a `fence` must follow."""
+    if converts(chunk.block):
+        call(CONVERTER.convert_chunk, chunk, streaming)
+        return
     if is_paged(chunk.block) and PAGE_LOOPS.try_copy and call(PAGE_LOOPS.try_copy, chunk):
         return
     is_tiled, walk, plane = _arrange(chunk), local(Walk), local(Plane)
@@ -102,6 +113,9 @@ def _work_of(block: Block) -> int:
     """The time that a copy takes, as the size of a flat one. Each row pays for the lines around it too."""
     layout = block.layout
     nbytes, width = byte_count(layout), row_bytes(layout)
+    if converts(block):
+        width = max(width, row_bytes(layout, SRC))
+        nbytes = nbytes // row_bytes(layout) * width
     if layout.rank == 1:
         return nbytes
     gap = max(abs(layout.axes[1].dst_stride), abs(layout.axes[1].src_stride)) - width
@@ -147,7 +161,7 @@ def _move_piece(job: _Job, number: int) -> None:
     pieces = _split_for(split, job, block)
     for chunk_number in range(piece - (ends[low] - pieces), split.count, pieces):
         take_chunk(chunk, block, split, chunk_number)
-        _move_chunk(chunk, job.streaming, pieces < split.count)
+        move_chunk(chunk, job.streaming, pieces < split.count)
     if job.streaming:
         fence()
 
@@ -170,7 +184,7 @@ def move(blocks: Block, count: int, streaming: bool, is_cached: bool, strand_byt
         whole = local(BlockBuilder)
         for number in range(count):
             begin_from(whole, blocks[number])
-            _move_chunk(whole, streaming, False)
+            move_chunk(whole, streaming, False)
         if streaming:
             fence()
         return

@@ -17,6 +17,7 @@ class _HostTuning(Struct):
     # Stores that bypass the cache double the speed of large blocks, and slow down those that would fit.
     streaming_bytes: int = 24 * MiB
     streaming_width: int = 256
+    converted_streaming_width: int = 512
 
     libc_width: int = 1024  # for rows this wide, memcpy is as quick as our prefetching loop
     prefetch_bytes: int = 2048
@@ -31,6 +32,14 @@ class _HostTuning(Struct):
     rows_in_a_small_page: int = 16
     tile_side: int = 64  # items
     smallest_tile: int = 256  # items; a smaller plane is copied whole
+
+    # Page faults.
+    advised_span: int = 256 * KiB  # a smaller source comes from a disk in one or two reads anyway
+    advised_bytes: int = 8 * KiB  # a smaller copy would notice the 50 ns that it takes to look
+    disk_nanoseconds: int = 30_000  # mapping pages that are cached takes less
+    advised_gap: int = 16 * KiB  # reading it costs less than another request
+    most_advised: int = 2048 * MiB  # more might push its own start out of the cache
+    faulted_pages: int = 16  # the huge pages that a download touches at a time, while the bus fills its slots
 
 
 HOST_TUNING = static(_HostTuning)

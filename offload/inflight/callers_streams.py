@@ -9,7 +9,7 @@ from ..device import registry
 from ..device.contract import DONE, ELSEWHERE, UNANSWERED
 from ..device.device_table import entry_of, require_open
 from ..device.events import has_streams
-from ..device.registry import MAX_DEVICES, Target
+from ..device.registry import MAX_DEVICES, DeviceLike, Target
 from ..dispatch.tasks import BROKEN
 from ..interop.destinations import temporary_error
 from ..interop.storages import has_tensors, has_tensors_on, is_pooled_stream, protect, torch_stream
@@ -35,7 +35,7 @@ class _Prepared(Struct):
 _PREPARED = static(_Prepared)
 
 
-def place_of_stream(operation: str, stream: Any, device: int | None) -> tuple[Target, int]:
+def place_of_stream(operation: str, stream: Any, device: DeviceLike) -> tuple[Target, int]:
     """The GPU that a stream belongs to, and its handle."""
     handle = stream_handle(operation, stream)
     target = registry.target(device)

@@ -9,6 +9,7 @@ import numpy as np
 from ..native.cpython import TEMPORARY_REFERENCES
 from .operand import Described, TensorOperand
 from .readers import as_pointer, describe, read_cupy, read_tensor, reader_for
+from .sources import describe_source
 from .tensors import increment_versions
 from .views import find_suspect
 
@@ -50,9 +51,13 @@ def require_same_unit(operation: str, dst: Any, src: Any) -> None:
         raise TypeError(f"{operation}: dst is in {wanted} but src is in {given}; convert one first")
 
 
-def describe_pair(operation: str, dst: Any, src: Any) -> tuple[Described, Described]:
+def describe_pair(operation: str, dst: Any, src: Any, casting: str) -> tuple[Described, Described]:
+    """A plan reads its sources again at each run, so it cannot make do with a copy of one."""
     require_same_unit(operation, dst, src)
-    return describe_destination(dst), describe(src)
+    described = describe_destination(dst)
+    if type(src) is np.ndarray or operation == "plan":
+        return described, describe(src)
+    return described, describe_source(operation, src, described.dtype, casting)
 
 
 def note_written(dst: object) -> None:

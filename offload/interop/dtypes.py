@@ -1,27 +1,32 @@
-"""Item types: which may be copied into which, and how a fill value becomes an item."""
+"""Item types, in every library's spelling."""
 
 import functools
-import sys
+import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-PLAIN_VALUES = (int, float, complex, str, bytes, tuple, list, np.generic)
+from ..conversion.formats import FORMATS
+
 _NUMPY_NAMES = frozenset(np.dtype(code).name for code in "?bhilBHILefdFD")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # `named_type` makes only one of each
 class ForeignType:
     """An item type that NumPy lacks, such as bfloat16. It has the few attributes of a dtype that we read."""
 
     name: str
     itemsize: int
     hasobject = False
+    isnative = True
     names = None
 
     def __str__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return named_type, (self.name, self.itemsize)
 
 
 ItemType = np.dtype[Any] | ForeignType
@@ -37,16 +42,49 @@ def refuse_objects(operation: str, dtype: ItemType) -> None:
         raise TypeError(f"{operation}: dtype {dtype} holds references, which cannot be copied as bytes")
 
 
-def require_same_type(operation: str, dst: ItemType, src: ItemType) -> None:
-    refuse_objects(operation, dst)
-    if dst is src:
-        return
-    refuse_objects(operation, src)
-    # ml_dtypes gives NumPy types with the names that PyTorch and DLPack use.
-    is_foreign = isinstance(dst, ForeignType) or isinstance(src, ForeignType)
-    if not (str(dst) == str(src) if is_foreign else dst == src):
+def item_type(operation: str, dtype: Any) -> ItemType:
+    """For a `dtype` argument, which may be PyTorch's."""
+    if type(dtype).__module__ == "torch" and hasattr(dtype, "itemsize"):
+        return named_type(str(dtype).removeprefix("torch."), dtype.itemsize)
+    if isinstance(dtype, ForeignType):
+        return dtype
+    if isinstance(dtype, str) and dtype in FORMATS and dtype not in np.sctypeDict:
+        return named_type(dtype, FORMATS[dtype].itemsize)
+    found: np.dtype[Any] = np.dtype(dtype)
+    refuse_objects(operation, found)
+    if found.kind in "SU" and found.itemsize == 0:
+        return np.dtype((found, 1))  # as NumPy does for a string of no given length
+    if found.shape:
+        raise TypeError(f"{operation}: move the shape in dtype {found} to the array's shape")
+    return found
+
+
+def numpy_type(operation: str, dtype: ItemType) -> np.dtype[Any]:
+    if not isinstance(dtype, ForeignType):
+        return dtype
+    library = importlib.util.find_spec("ml_dtypes") and importlib.import_module("ml_dtypes")
+    if not hasattr(library, dtype.name):
         raise TypeError(
-            f"{operation}: dst has dtype {dst} but src has {src}; convert one first, since copies never cast"
+            f"{operation}: NumPy has no {dtype}; install ml_dtypes, or pass `xp=torch` or another dtype"
+        )
+    scalar_type: type[np.generic] = getattr(library, dtype.name)
+    return np.dtype(scalar_type)
+
+
+def is_same_type(one: ItemType, other: ItemType) -> bool:
+    if isinstance(one, ForeignType) or isinstance(other, ForeignType):
+        # ml_dtypes gives NumPy types with the names that PyTorch and DLPack use.
+        return one.name == other.name and (one.isnative == other.isnative or one.itemsize == 1)
+    return one == other
+
+
+def require_same_type(operation: str, dst: ItemType, src: ItemType) -> None:
+    """For the operations that never convert."""
+    refuse_objects(operation, dst)
+    refuse_objects(operation, src)
+    if not is_same_type(dst, src):
+        raise TypeError(
+            f"{operation}: dst has dtype {dst} but src has {src}; convert one first, as `copy` can"
         )
 
 
@@ -72,122 +110,3 @@ def field_runs(dtype: ItemType) -> tuple[tuple[int, int], ...]:
         else:
             runs.append((offset, size))
     return tuple(runs)
-
-
-def has_gaps(dtype: ItemType) -> bool:
-    return dtype.names is not None and field_runs(dtype) != ((0, dtype.itemsize),)
-
-
-def as_items(value: Any, dtype: ItemType) -> Any:
-    """`value` as a host array of `dtype`. It may be rounded to a float, but not changed otherwise."""
-    if type(value) in (int, float):
-        return _number_as_item(value, repr(value), dtype)
-    if isinstance(value, np.generic) and isinstance(dtype, np.dtype) and value.dtype == dtype:
-        return np.asarray(value, dtype)
-    return _as_items(value, dtype)
-
-
-@functools.lru_cache(maxsize=64)
-def _number_as_item(value: float, spelling: str, dtype: ItemType) -> Any:
-    """It is cached because the checks take longer than a small fill.
-
-    `spelling` is there for the cache's key, in which 0.0 would otherwise equal -0.0, and 1 equal 1.0.
-    """
-    return _as_items(value, dtype)
-
-
-def _as_items(value: Any, dtype: ItemType) -> Any:
-    refuse_objects("fill", dtype)
-    try:
-        with np.errstate(over="raise", invalid="raise"):
-            items = (
-                _convert_to_foreign(value, dtype)
-                if isinstance(dtype, ForeignType)
-                else _convert(value, dtype)
-            )
-    except (ArithmeticError, TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"fill: {value!r} does not fit dtype {dtype} ({error})") from None
-    return items
-
-
-def _convert(value: Any, dtype: np.dtype[Any]) -> Any:
-    if dtype.names is not None and not (isinstance(value, np.ndarray | np.void) and value.dtype == dtype):
-        # Field by field, so that each gets the checks below.
-        loose = np.array(value, [(name, object, dtype[name].shape) for name in dtype.names])
-        items = np.zeros(loose.shape, dtype)
-        for name in dtype.names:
-            items[name] = _convert(loose[name].tolist(), dtype[name].base)
-        return items
-    given = np.asarray(value)
-    if (dtype.kind in "biufc" or dtype.isbuiltin == 2) and (
-        given.dtype.kind in "SUMm" or (given.dtype.kind == "O" and None in given.flat)
-    ):
-        raise TypeError("it is not a number")
-    if given.dtype.kind == "c" and "complex" not in dtype.name:
-        raise TypeError("it is complex")
-    items = np.asarray(value, dtype)
-    if not _is_unchanged(items, given):
-        raise ValueError(f"it would become {items}")
-    return items
-
-
-def _is_same_time(items: Any, given: Any) -> bool:
-    """NumPy wraps around when a time is out of a unit's range, and again when it compares two units."""
-    if given.dtype.kind in "biuf":
-        return bool((items.astype(np.int64) == given).all())
-    if np.isnat(items).all() or (given.dtype.kind in "SU" and items.dtype.kind == "m"):  # it names no unit
-        return True
-    exact = given.astype(items.dtype.kind)  # in the unit that the value itself has
-    is_same = (items.astype(exact.dtype) == exact) & (items == exact)
-    if given.dtype.kind in "SU" and items.dtype.kind == "M":  # with many digits, even reading the text wraps
-        is_same &= items.astype("M8[Y]") == given.astype("M8[Y]")
-    return bool((is_same | np.isnat(exact)).all())
-
-
-def _require_in_range(given: Any, rounded: Any, largest: float, epsilon: float) -> None:
-    """Past their range, the narrow floats give infinity, NaN or their largest value, by type."""
-    half_step = 2.0 ** np.floor(np.log2(largest)) * epsilon / 2
-    is_near = np.isfinite(rounded) & (np.abs(given) <= largest + half_step)
-    if not np.where(
-        np.isfinite(given), is_near, (rounded == given) | np.isnan(given) & np.isnan(rounded)
-    ).all():
-        raise ValueError(f"it would become {rounded}")
-
-
-def _is_rounded(items: Any, given: Any) -> bool:
-    """For the types of ml_dtypes."""
-    if "int" in items.dtype.name:
-        return bool((items.astype(np.int64) == given).all())
-    if "ml_dtypes" in sys.modules and items.dtype.name.lstrip("b").startswith("float"):
-        limits = sys.modules["ml_dtypes"].finfo(items.dtype)
-        _require_in_range(given.astype(float), items.astype(float), float(limits.max), float(limits.eps))
-    return True
-
-
-def _is_unchanged(items: Any, given: Any) -> bool:
-    kind = items.dtype.kind
-    if kind in "SU":
-        return bool((items == given.astype(kind)).all())
-    if issubclass(items.dtype.type, np.void):
-        return bool(given.itemsize <= items.itemsize)
-    if kind in "Mm":
-        return _is_same_time(items, given)
-    if items.dtype.isbuiltin == 2:  # registered by another package, whose casts report nothing
-        return _is_rounded(items, given)
-    return kind not in "biu" or bool((items == given).all())
-
-
-def _convert_to_foreign(value: Any, dtype: ForeignType) -> Any:
-    """Only the library that brought the type knows how to round to it."""
-    if known := getattr(sys.modules.get("ml_dtypes"), dtype.name, None):
-        return _convert(value, np.dtype(known))
-    torch = sys.modules.get("torch")
-    if torch is None or not hasattr(torch, dtype.name):
-        raise TypeError("import ml_dtypes, or pass an array of that type")
-    known = getattr(torch, dtype.name)
-    items = torch.tensor(value, dtype=known, device="cpu")
-    if known.is_floating_point:
-        limits = torch.finfo(known)
-        _require_in_range(np.asarray(value, float), items.double().numpy(), limits.max, limits.eps)
-    return items

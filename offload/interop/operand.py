@@ -10,7 +10,7 @@ import numpy as np
 
 from ..transfer.blocks import HOST
 from ..transfer.layouts import MAX_RANK, SIZE_LIMIT
-from .dtypes import ItemType, field_runs, has_gaps
+from .dtypes import ItemType
 
 
 class Operand(NamedTuple):
@@ -98,6 +98,24 @@ def checked_geometry(
     return lengths, steps
 
 
+@functools.lru_cache(maxsize=1024)
+def geometry_like(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, new_size: int, order: str
+) -> Geometry:
+    """A dense one for items of `new_size`, by NumPy's rule for `order`."""
+    if order == "A":
+        is_fortran = is_dense(shape, strides, itemsize, "F") and not is_dense(shape, strides, itemsize, "C")
+        order = "F" if is_fortran else "C"
+    if order != "K":
+        return checked_geometry(shape, None, new_size, order)
+    # A broadcast axis, or one of length 1, says nothing of the order, and keeps its place.
+    telling = [axis for axis, stride in enumerate(strides) if stride and shape[axis] > 1]
+    slowest_first = iter(sorted(telling, key=lambda axis: -abs(strides[axis])))
+    axes = [next(slowest_first) if axis in telling else axis for axis in range(len(shape))]
+    _, steps = checked_geometry([shape[axis] for axis in axes], None, new_size)
+    return tuple(shape), tuple(steps[axes.index(axis)] for axis in range(len(shape)))
+
+
 class _Interface:
     __slots__ = ("__array_interface__", "owner")
 
@@ -124,9 +142,9 @@ def as_ndarray(operand: Operand, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     return np.asarray(_Interface(operand, f"|V{dtype.itemsize}")).view(dtype)
 
 
-def first_run(array: Described) -> Described:
-    """The array itself; or, for records with gaps, the first run of their fields."""
-    if not has_gaps(array.dtype):
+def part_of_items(array: Described, offset: int, size: int) -> Described:
+    """The same bytes of each item, as for a run of a record's fields."""
+    if size == array.itemsize:
         return array
-    operand, (offset, size) = as_operand(array), (*field_runs(array.dtype), (0, 0))[0]
+    operand = as_operand(array)
     return operand._replace(address=operand.address + offset, itemsize=size)

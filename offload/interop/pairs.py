@@ -25,8 +25,8 @@ from ..native.cpython import (
     restore_gil,
 )
 from ..transfer.views import View
+from .casting import UNKNOWN, Run, known_conversion, runs_between
 from .destinations import describe_pair
-from .dtypes import ItemType, field_runs, require_same_type
 from .operand import TensorOperand
 from .tensors import increment_all_versions, is_plain_tensor
 from .views import prefetch_arrays, read_plain_array, read_view
@@ -35,6 +35,7 @@ from .views import prefetch_arrays, read_plain_array, read_view
 class Pairs(Struct):
     operation: Text
     noun: Text  # what an error calls a pair; or 0, if the caller gave a lone one
+    casting: int
     dsts: int  # a tuple, and one of the same length
     srcs: int
     # Two lists. The first has each array that was described, followed by its description, which may be all
@@ -47,9 +48,18 @@ class Pairs(Struct):
     src: View
 
 
+class _Run(Struct):
+    """A `casting.Run`, as a row of a table."""
+
+    offset: int
+    dst_size: int
+    src_size: int
+    conversion: int
+
+
 @functools.lru_cache(maxsize=256)
-def _runs_of(dtype: ItemType) -> np.ndarray[Any, Any]:
-    return np.array(field_runs(dtype) or [(0, 0)], np.int64)
+def _as_table(runs: tuple[Run, ...]) -> np.ndarray[Any, Any]:
+    return np.array(runs, np.int64)
 
 
 def _describe(
@@ -58,12 +68,13 @@ def _describe(
     number: int,
     dst: Any,
     src: Any,
+    casting: str,
     described: list[Any],
     written: list[Any],
 ) -> tuple[object, ...]:
     try:
-        to, start = describe_pair(operation, dst, src)
-        require_same_type(operation, to.dtype, start.dtype)
+        to, start = describe_pair(operation, dst, src, casting)
+        runs = runs_between(operation, to.dtype, start.dtype, casting)
     except (TypeError, ValueError) as error:
         if noun:
             error.args = (f"{error} ({noun} {number})",)
@@ -71,7 +82,7 @@ def _describe(
     described += dst, to, src, start
     if type(to) is TensorOperand:
         written.append(to.owner)
-    return to, start, _runs_of(to.dtype)
+    return to, start, _as_table(runs)
 
 
 class _Functions(Struct):
@@ -84,35 +95,42 @@ _FUNCTIONS.describe = id(_describe)
 
 @helper
 def begin_pairs(
-    pairs: Pairs, operation: Text, noun: Text, dsts: Object, srcs: Object, written: Object = 0
+    pairs: Pairs,
+    operation: Text,
+    noun: Text,
+    dsts: Object,
+    srcs: Object,
+    casting: Object,
+    written: Object = 0,
 ) -> bool:
     """Whatever comes of it, `end_pairs` must follow. The caller may supply the list `written`."""
     Py_IncRef(written)
+    pairs.casting = casting
     pairs.operation, pairs.noun, pairs.dsts, pairs.srcs = operation, noun, dsts, srcs
     pairs.described, pairs.written, pairs.is_first_slow = PyList_New(0), written or PyList_New(0), False
     return pairs.described != 0 and pairs.written != 0
 
 
 @helper
-def _add_views(pairs: Pairs, number: int, add: int, target: int) -> bool:
+def _add_views(pairs: Pairs, number: int, conversion: int, add: int, target: int) -> bool:
     thread = release_gil(pairs.is_first_slow != 0 and number == 0)
-    is_added = call(add, target, pairs.dst, pairs.src, number) != 0
+    is_added = call(add, target, pairs.dst, pairs.src, number, conversion) != 0
     restore_gil(thread)
     return is_added or (pairs.noun != 0 and blame_item(pairs.noun, number))
 
 
 @helper
 def _add_described(pairs: Pairs, answer: Object, number: int, add: int, target: int, policy: int) -> bool:
-    """A record with gaps is added run by run."""
+    """A record is added run by run."""
     dst, src, runs = pairs.dst, pairs.src, at(PyArrayObject, PyTuple_GetItem(answer, 2))
     read_view(dst, PyTuple_GetItem(answer, 0))
     read_view(src, PyTuple_GetItem(answer, 1))
     dst_item, src_item = dst.address, src.address
-    for run in range(words(runs.dimensions)[0]):
-        offset = words(runs.data)[2 * run]
-        dst.address, src.address = dst_item + offset, src_item + offset
-        dst.itemsize = src.itemsize = words(runs.data)[2 * run + 1]
-        if not _add_views(pairs, number, add, target):
+    for place in range(words(runs.dimensions)[0]):
+        run = at(_Run, runs.data)[place]
+        dst.address, src.address = dst_item + run.offset, src_item + run.offset
+        dst.itemsize, src.itemsize = run.dst_size, run.src_size
+        if not _add_views(pairs, number, run.conversion, add, target):
             return False
     return policy == 0 or (
         follow_stream(at(ExecutionPolicy, policy), dst.device, dst.stream)
@@ -122,7 +140,7 @@ def _add_described(pairs: Pairs, answer: Object, number: int, add: int, target: 
 
 @compiled
 def add_pairs(pairs: Pairs, add: int, target: int, policy: int) -> bool:
-    """Call the entry point at `add` with `(target, dst, src, number)` for each pair.
+    """Call the entry point at `add` with `(target, dst, src, number, conversion)` for each pair.
 
     Unless `policy` is 0, the copy under the policy at that address will follow the streams that arrays name.
     """
@@ -131,22 +149,20 @@ def add_pairs(pairs: Pairs, add: int, target: int, policy: int) -> bool:
         prefetch_arrays(pairs.dsts, number)
         prefetch_arrays(pairs.srcs, number)
         dtype = read_plain_array(pairs.dst, dst, True)
-        if (
-            dtype
-            and dtype == read_plain_array(pairs.src, src, False)
-            and pairs.dst.stream | pairs.src.stream == 0
-        ):
+        conversion = known_conversion(dtype, read_plain_array(pairs.src, src, False), pairs.casting)
+        if conversion != UNKNOWN and pairs.dst.stream | pairs.src.stream == 0:
             is_noted = not is_plain_tensor(dst) or PyList_Append(pairs.written, dst) == 0
-            is_added = is_noted and _add_views(pairs, number, add, target)
+            is_added = is_noted and _add_views(pairs, number, conversion, add, target)
         else:
             answer = PyObject_CallFunction(
                 _FUNCTIONS.describe,
-                "ssLOOOO",
+                "ssLOOOOO",
                 pairs.operation,
                 pairs.noun,
                 number,
                 dst,
                 src,
+                pairs.casting,
                 pairs.described,
                 pairs.written,
             )

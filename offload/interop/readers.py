@@ -1,5 +1,6 @@
 """Finding where an array lives, and how it is laid out, in the quickest way that its library allows."""
 
+import contextlib
 import ctypes
 import functools
 import operator
@@ -71,9 +72,24 @@ def _is_a(kind: type, module: str, name: str) -> bool:
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
-def refuse_masked(kind: type) -> None:
+def is_dataset(value: Any) -> bool:
+    kind: type = type(value)
+    return not isinstance(value, np.ndarray) and reader_for(kind) is _refuse_dataset
+
+
+def _refuse_dataset(dataset: Any) -> NoReturn:
+    raise DatasetError(
+        "only `copy`, `to_device` and `to_host` take a whole dataset; read a slice of it first"
+    )
+
+
+def is_masked_type(kind: type) -> bool:
     """NumPy's masked arrays and astropy's share no base class but `ndarray`."""
-    if issubclass(kind, np.ndarray) and hasattr(kind, "mask"):
+    return issubclass(kind, np.ndarray) and hasattr(kind, "mask")
+
+
+def refuse_masked(kind: type) -> None:
+    if is_masked_type(kind):
         raise TypeError("a masked array would lose its mask; pass `a.filled(value)`, or its plain data")
 
 
@@ -90,6 +106,8 @@ def reader_for(kind: type) -> Callable[[Any], Described]:
     if _is_a(kind, "cupy", "ndarray"):
         CUPY.array_class = id(sys.modules["cupy"].ndarray)
         return read_cupy
+    if _is_a(kind, "h5py", "Dataset") or _is_a(kind, "zarr", "Array"):
+        return _refuse_dataset
     if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
         return _read_jax
     return _read_by_protocol
@@ -98,9 +116,13 @@ def reader_for(kind: type) -> Callable[[Any], Described]:
 def is_array(value: Any) -> bool:
     """Whether it is an array of some library's, rather than a scalar, a list or mere bytes."""
     kind: type = type(value)
-    return reader_for(kind) is not _read_by_protocol or (
-        not isinstance(value, np.generic | type)
-        and any(hasattr(kind, name) or name in getattr(value, "__dict__", ()) for name in _PROTOCOLS)
+    return (
+        is_masked_type(kind)
+        or reader_for(kind) is not _read_by_protocol
+        or (
+            not isinstance(value, np.generic | type)
+            and any(hasattr(kind, name) or name in getattr(value, "__dict__", ()) for name in _PROTOCOLS)
+        )
     )
 
 
@@ -179,8 +201,14 @@ def read_cupy(array: Any) -> Operand:
     return operand_of((memory.ptr, array.shape, array.strides, dtype.itemsize, device, 0, True, dtype, array))
 
 
-def _read_jax(array: Any) -> Operand:
-    return dlpack.read(array)._replace(is_writable=False)
+def _read_jax(array: Any) -> Described:
+    """DLPack has no form for one that is sharded, or has items below a byte. JAX fetches those itself."""
+    with contextlib.suppress(BufferError, RuntimeError, TypeError):
+        return dlpack.read(array)._replace(is_writable=False)
+    try:
+        return np.broadcast_to(np.asarray(array), array.shape)  # read-only
+    except RuntimeError as error:
+        raise TypeError(f"the JAX array cannot be read: {error}") from None
 
 
 def _refuse_mask(interface: dict[str, Any]) -> None:
@@ -223,3 +251,7 @@ def _read_by_protocol(array: Any) -> Described:
 
 class NotAnArrayError(TypeError):
     """The object follows none of the array protocols."""
+
+
+class DatasetError(NotAnArrayError):
+    """It is in a file, and so has no address."""

@@ -12,6 +12,7 @@ import numpy as np
 from ..arrays.device_array import DeviceArray
 from ..arrays.explanation import check_copy
 from ..device import registry
+from ..device.registry import DeviceLike
 from ..dispatch.submission import BLOCKING
 from ..interop.operand import Described
 from ..interop.views import addresses_of
@@ -28,7 +29,7 @@ def target_enter_data(
     *,
     to: Arrays = (),
     alloc: Arrays = (),
-    device: int | None = None,
+    device: DeviceLike = None,
     always: bool = False,
     present: bool = False,
 ) -> None:
@@ -47,7 +48,7 @@ def target_exit_data(
     from_: Arrays = (),
     release: Arrays = (),
     delete: Arrays = (),
-    device: int | None = None,
+    device: DeviceLike = None,
     always: bool = False,
     present: bool = False,
 ) -> None:
@@ -76,7 +77,7 @@ class target_data(contextlib.ContextDecorator):
         from_: Arrays = (),
         tofrom: Arrays = (),
         alloc: Arrays = (),
-        device: int | None = None,
+        device: DeviceLike = None,
         always: bool = False,
         present: bool = False,
     ) -> None:
@@ -94,7 +95,7 @@ class target_data(contextlib.ContextDecorator):
         from_: Arrays,
         tofrom: Arrays,
         alloc: Arrays,
-        device: int | None,
+        device: DeviceLike,
         always: bool,
         present: bool,
     ) -> None:
@@ -150,7 +151,7 @@ def _look_up(operation: str, table: Table, array: Described, must_exist: bool) -
     return mapping
 
 
-def mapped(view: Any, device: int | None = None) -> Any:
+def mapped(view: Any, device: DeviceLike = None) -> Any:
     """The device's view of any view of mapped data, as a DeviceArray. On the host it is `view` itself."""
     target, array = registry.target(device), read_host_array("mapped", view)
     if target.number == HOST:
@@ -161,7 +162,7 @@ def mapped(view: Any, device: int | None = None) -> Any:
 
 
 def target_update(
-    *, to: Arrays = _NONE, from_: Arrays = _NONE, device: int | None = None, present: bool = False
+    *, to: Arrays = _NONE, from_: Arrays = _NONE, device: DeviceLike = None, present: bool = False
 ) -> None:
     """Copy any views of mapped data now. One that is not mapped is ignored, or with `present` an error."""
     operation, target = "target_update", registry.target(device)

@@ -1,6 +1,6 @@
 """The device's copy of a mapped host array. It has the same shape and strides, some bytes away."""
 
-from ..arrays.copying import copy_items, copy_views_for_python
+from ..arrays.items import copy_items, copy_views_for_python
 from ..core.errors import last_exception
 from ..device.contract import DECLINED, FAILED, ExecutionPolicy
 from ..dispatch.submission import UNCAPTURED

@@ -30,12 +30,15 @@ def move_bytes(site: CallSite) -> None:
     cgutils.raw_memcpy(builder, pointer(builder, dst, _BYTE), pointer(builder, src, _BYTE), nbytes, 1)
 
 
+def mark_as_streaming(builder: Any, store: Any) -> None:
+    store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
 @_operation
 def stream_line(site: CallSite) -> None:
     """stream_line(dst, src): copy 64 bytes to an aligned `dst`, past the cache. A `fence` publishes them."""
     dst, src = (pointer(site.builder, address, _LINE) for address in site.words())
-    store = site.builder.store(site.builder.load(src, align=1), dst, align=64)
-    store.set_metadata("nontemporal", site.builder.module.add_metadata([I32(1)]))
+    mark_as_streaming(site.builder, site.builder.store(site.builder.load(src, align=1), dst, align=64))
 
 
 @_operation
@@ -77,24 +80,24 @@ def transpose_square(site: CallSite) -> None:
         builder.store(value, line(dst, dst_pitch, number), align=1)
 
 
-def _prefetch(site: CallSite, for_writing: bool) -> None:
-    address = pointer(site.builder, site.word(0), _BYTE)
+def emit_prefetch(builder: Any, word: Any, for_writing: bool) -> None:
+    address = pointer(builder, word, _BYTE)
     prototype = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
-    function = cgutils.get_or_insert_function(site.builder.module, prototype, "llvm.prefetch.p0")
+    function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
     every_cache_level, data_cache = I32(3), I32(1)
-    site.builder.call(function, [address, I32(int(for_writing)), every_cache_level, data_cache])
+    builder.call(function, [address, I32(int(for_writing)), every_cache_level, data_cache])
 
 
 @_operation
 def prefetch(site: CallSite) -> None:
     """prefetch(address): start loading a cache line. Any address is safe."""
-    _prefetch(site, for_writing=False)
+    emit_prefetch(site.builder, site.word(0), for_writing=False)
 
 
 @_operation
 def prefetch_to_write(site: CallSite) -> None:
     """The same, and take the line away from other caches, which a write would have to wait for."""
-    _prefetch(site, for_writing=True)
+    emit_prefetch(site.builder, site.word(0), for_writing=True)
 
 
 @_operation

@@ -17,6 +17,7 @@ madvise = external("madvise", returns_int=True)
 malloc = external("malloc")
 memcmp = external("memcmp", returns_int=True)
 memmove = external("memmove")
+mincore = external("mincore", returns_int=True)
 memset = external("memset")
 nanosleep = external("nanosleep", returns_int=True)
 pthread_create = external("pthread_create", returns_int=True)
@@ -45,7 +46,7 @@ strlen = external("strlen")
 CLOCK_REALTIME, CLOCK_MONOTONIC = 0, 1
 SECOND_NS = 1_000_000_000
 PAGE_BYTES = 4096  # or a multiple
-_MADV_HUGEPAGE, _HUGE_BYTES = 14, 4 << 20
+MADV_HUGEPAGE, _HUGE_BYTES = 14, 4 << 20
 
 
 @helper
@@ -53,7 +54,7 @@ def allocate_working_memory(nbytes: int) -> int:
     """`malloc`, for memory that is about to be filled. Huge pages spare a large piece most of its faults."""
     address = malloc(nbytes)
     if address and nbytes >= _HUGE_BYTES:
-        madvise(address & -PAGE_BYTES, nbytes, _MADV_HUGEPAGE)
+        madvise(address & -PAGE_BYTES, nbytes, MADV_HUGEPAGE)
     return address
 
 

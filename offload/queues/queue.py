@@ -7,13 +7,17 @@ from typing import Any, NoReturn, Self
 import numpy.typing as npt
 
 from ..arrays.copying import copy_arrays, fill_array
+from ..arrays.datasets import copy_with_dataset
 from ..arrays.indexed import copy_by_index, copy_by_offsets
 from ..arrays.many import copy_together
 from ..arrays.plans import Plan, run_plan
 from ..device import registry
+from ..device.registry import DeviceLike
 from ..inflight.callers_streams import place_of_stream
 from ..inflight.failures import FailureGroup
+from ..interop.casting import EXACT
 from ..interop.destinations import holds_temporary, is_temporary, temporary_error
+from ..interop.readers import DatasetError
 from . import rectangles
 from .task_queue import Dependencies, Event, TaskQueue
 
@@ -32,7 +36,7 @@ class Queue:
     that stream is being captured, operations are recorded in the graph.
     """
 
-    def __init__(self, device: int | None = None, stream: Any = None, sync_operands: bool = True) -> None:
+    def __init__(self, device: DeviceLike = None, stream: Any = None, sync_operands: bool = True) -> None:
         target, handle = (
             (registry.target(device), None) if stream is None else place_of_stream("Queue", stream, device)
         )
@@ -59,10 +63,20 @@ class Queue:
             raise temporary_error(event._operation.decode())
         return self._tasks.submit(event, operands, depends_on)
 
-    def copy(self, dst: Any, src: Any, *, depends_on: Dependencies = None) -> Event:
-        """As `offload.copy`."""
-        event = self._new_event(b"copy")
-        return self._submit(event, is_temporary(dst), copy_arrays(dst, src, event._task), depends_on)
+    def copy(self, dst: Any, src: Any, *, casting: str = EXACT, depends_on: Dependencies = None) -> Event:
+        """As `offload.copy`. With a dataset, it waits for its turn, and is complete when the call returns."""
+        event, is_lost = self._new_event(b"copy"), is_temporary(dst)
+        try:
+            operands = copy_arrays(dst, src, event._task, casting)
+        except DatasetError:
+            if is_lost:
+                raise temporary_error("copy") from None
+        else:
+            return self._submit(event, is_lost, operands, depends_on)
+        event = self.barrier(depends_on=depends_on)
+        event.wait()
+        copy_with_dataset("copy", dst, src, casting)
+        return event
 
     def fill(self, dst: Any, value: Any, *, depends_on: Dependencies = None) -> Event:
         """As `offload.fill`. A value in a NumPy array is read at once."""
@@ -70,12 +84,20 @@ class Queue:
         return self._submit(event, is_temporary(dst), fill_array(dst, value, event._task), depends_on)
 
     def copy_many(
-        self, dsts: Iterable[Any], srcs: Iterable[Any], *, depends_on: Dependencies = None
+        self,
+        dsts: Iterable[Any],
+        srcs: Iterable[Any],
+        *,
+        casting: str = EXACT,
+        depends_on: Dependencies = None,
     ) -> Event:
         """As `offload.copy_many`."""
         event = self._new_event(b"copy_many")
         return self._submit(
-            event, holds_temporary(dsts), copy_together(b"copy_many", dsts, srcs, event._task), depends_on
+            event,
+            holds_temporary(dsts),
+            copy_together(b"copy_many", dsts, srcs, event._task, casting),
+            depends_on,
         )
 
     def copy_indexed(
@@ -87,11 +109,12 @@ class Queue:
         src_index: Any = None,
         axis: int = 0,
         padding: int | None = None,
+        casting: str = EXACT,
         depends_on: Dependencies = None,
     ) -> Event:
         """As `offload.copy_indexed`. An index on the host is read at once, and a device's in its turn."""
         event, is_lost = self._new_event(b"copy_indexed"), is_temporary(dst) or holds_temporary(dst)
-        operands = copy_by_index(dst, src, dst_index, src_index, axis, padding, event._task)
+        operands = copy_by_index(dst, src, dst_index, src_index, axis, padding, event._task, casting)
         return self._submit(event, is_lost, operands, depends_on)
 
     def copy_rects(
@@ -102,11 +125,12 @@ class Queue:
         volume: Iterable[int],
         dst_offsets: Any,
         src_offsets: Any,
+        casting: str = EXACT,
         depends_on: Dependencies = None,
     ) -> Event:
         """As `offload.copy_rects`. The offsets are read as `copy_indexed` reads an index."""
         event, is_lost = self._new_event(b"copy_rects"), is_temporary(dst)
-        operands = copy_by_offsets(dst, src, volume, dst_offsets, src_offsets, event._task)
+        operands = copy_by_offsets(dst, src, volume, dst_offsets, src_offsets, event._task, casting)
         return self._submit(event, is_lost, operands, depends_on)
 
     def run(self, plan: Plan, *, depends_on: Dependencies = None) -> Event:

@@ -10,9 +10,10 @@ from ..core.errors import last_exception
 from ..device.contract import ExecutionPolicy
 from ..entry.rectangles import Rectangle, copy_rectangle
 from ..interop.destinations import as_destination_pointer, note_written, require_same_unit
-from ..interop.dtypes import PLAIN_VALUES, ItemType, as_items, refuse_objects, require_same_type
+from ..interop.dtypes import ItemType, refuse_objects, require_same_type
 from ..interop.operand import Described, as_operand
 from ..interop.readers import as_pointer, describe
+from ..interop.values import PLAIN_VALUES, as_items
 from ..interop.views import read_pointer
 from ..native import Object, builtin, local
 from ..transfer.views import View
@@ -105,7 +106,7 @@ def _pattern_bytes(pattern: Any, item_type: ItemType | None) -> bytes:
         return bytes(pattern.getfield(f"V{pattern.itemsize}").tobytes())  # with a record's padding
     if not isinstance(pattern, PLAIN_VALUES) or is_raw:
         array = as_operand(describe(pattern))
-        return to_host(array._replace(dtype=np.dtype(f"V{array.itemsize}"))).tobytes()
+        return bytes(to_host(array._replace(dtype=np.dtype(f"V{array.itemsize}"))).tobytes())
     raise TypeError(f"fill2d: {pattern!r} has no size; pass bytes, a NumPy scalar, or `dtype`")
 
 

@@ -9,7 +9,7 @@ In a *paged* Block, one axis visits the positions that a side lists, rather than
 from typing import Annotated
 
 from ..native import Pointer, Struct, Text, helper, inline, words
-from .layouts import DST, Layout, are_equal, row_bytes, stride
+from .layouts import DST, Layout, are_equal, item_size, row_bytes, stride
 
 HOST = -1
 
@@ -98,6 +98,11 @@ def is_ordinary(region: Region) -> bool:
 
 
 @inline
+def converts(block: Block) -> bool:
+    return block.layout.conversion != 0
+
+
+@inline
 def is_paged(block: Block) -> bool:
     return block.dst.pages | block.src.pages != 0
 
@@ -172,11 +177,11 @@ def are_alike(one: Block, other: Block, alignment: int) -> bool:
 
 @helper
 def has_one_source_row(block: Block) -> bool:
-    """Whether the source is a single row in host memory."""
+    """Whether the source is a single row in host memory, which is copied as it is."""
     for number in range(1, block.layout.rank):
         if block.layout.axes[number].src_stride != 0:
             return False
-    return block.src.region.device == HOST and not is_paged(block)
+    return block.src.region.device == HOST and not is_paged(block) and not converts(block)
 
 
 @helper
@@ -201,7 +206,7 @@ def find_span(span: Span, block: Block, side: int) -> None:
         step = stride(block.layout.axes[number], side)
         one, other = lowest_step(block, side, number) * step, highest_step(block, side, number) * step
         first, last = first + min(one, other), last + max(one, other)
-    span.first, span.last = first, last
+    span.first, span.last = first, last + item_size(block.layout, side) - 1
 
 
 @helper

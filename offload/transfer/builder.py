@@ -9,7 +9,7 @@ from typing import Annotated
 
 from ..native import Struct, compiled, copy_struct, helper, inline
 from .blocks import WIDE_ROW, Block, Paging, Region, Side, is_paged, regular_rank
-from .layouts import DST, SRC, Axis, Layout, row_bytes, stride
+from .layouts import DST, SRC, Axis, Layout, conversion_of, row_bytes, stride
 
 
 class BlockBuilder(Struct):
@@ -43,7 +43,25 @@ def begin(builder: BlockBuilder, nbytes: int) -> None:
     """Start a Block as one row, such as a single item. The caller adds axes, and places both sides."""
     builder.block.layout, builder.layout.rank, builder.layout.paged_axis = builder.layout, 0, 0
     builder.block.dst.region, builder.block.src.region = builder.regions[DST], builder.regions[SRC]
+    builder.layout.conversion = 0
     add_axis(builder, nbytes, 1, 1)
+
+
+@helper
+def set_conversion(builder: BlockBuilder, address: int) -> None:
+    """Make a row of the destination's bytes one of converted items."""
+    builder.layout.conversion = address
+    conversion = conversion_of(builder.layout)
+    set_axis(
+        builder, 0, row_bytes(builder.layout) // conversion.dst_size, conversion.dst_size, conversion.src_size
+    )
+
+
+@helper
+def drop_conversion(builder: BlockBuilder, side: int) -> None:
+    """Make it copy the items of that side's type as bytes."""
+    set_axis(builder, 0, row_bytes(builder.layout, side), 1, 1)
+    builder.layout.conversion = 0
 
 
 @helper
@@ -78,7 +96,7 @@ def begin_from(builder: BlockBuilder, block: Block) -> None:
     """Start as a copy of `block`, with a Layout of its own but the same Regions."""
     copy_struct(builder.block, block)
     builder.block.layout, builder.layout.rank = builder.layout, block.layout.rank
-    builder.layout.paged_axis = block.layout.paged_axis
+    builder.layout.paged_axis, builder.layout.conversion = block.layout.paged_axis, block.layout.conversion
     for number in range(block.layout.rank):
         copy_struct(builder.layout.axes[number], block.layout.axes[number])
 

@@ -2,8 +2,8 @@
 
 from ..native import Struct, compiled, helper
 from .blocks import Block, Region, Side, cross_axis, is_paged, position_of, regular_rank
-from .builder import BlockBuilder, begin_from, normalise, place_in
-from .layouts import DST, SRC, PerAxis, ceil_div, row_bytes, stride
+from .builder import BlockBuilder, begin_from, drop_conversion, normalise, place_in
+from .layouts import DST, SRC, Layout, PerAxis, ceil_div, item_size, row_bytes, stride
 
 _LONG_RUN = 1024  # bytes; enough for memory to be read or written at full speed
 
@@ -37,7 +37,11 @@ def plan_split(split: Split, block: Block, lead: int, limit: int) -> None:
     Chunks grow from the innermost axis, so that they are as contiguous as can be. A transposing copy
     first reserves enough of the outer axes to give the other side long runs too.
     """
-    layout, follower, room = block.layout, SRC if lead == DST else DST, limit
+    layout, follower, room = (
+        block.layout,
+        SRC if lead == DST else DST,
+        max(limit // item_size(block.layout, lead), 1),
+    )
     for number in range(layout.rank):
         split.chunk_extent[number] = 1
     cross = cross_axis(block, follower)
@@ -60,6 +64,12 @@ def plan_split(split: Split, block: Block, lead: int, limit: int) -> None:
                 room = taken
             room //= taken
         split.chunk_extent[number] = taken
+
+
+@helper
+def limit_for_both(layout: Layout, nbytes: int) -> int:
+    """The limit for chunks that DST leads, at which neither side has more than `nbytes`."""
+    return nbytes // max(item_size(layout, DST), item_size(layout, SRC)) * item_size(layout, DST)
 
 
 @helper
@@ -102,14 +112,20 @@ def take_chunk(chunk: BlockBuilder, block: Block, split: Split, chunk_number: in
 
 
 @compiled
-def via_buffer(pack: BlockBuilder, unpack: BlockBuilder, block: Block, region: Region, buffer: int) -> None:
-    """Make the two legs of a trip through `packed_size` bytes at `buffer`, in the present axis order."""
+def via_buffer(
+    pack: BlockBuilder, unpack: BlockBuilder, block: Block, region: Region, buffer: int, held: int
+) -> None:
+    """Make the two legs of a trip through `packed_size` bytes at `buffer`, in the present axis order.
+
+    The buffer's items have the type of the side `held`, so it is the other side's leg that converts.
+    """
     begin_from(pack, block)
     begin_from(unpack, block)
     place_in(pack.block.dst, region, buffer)
     place_in(unpack.block.src, region, buffer)
-    packed = 1
-    for number in range(block.layout.rank):
+    drop_conversion(pack if held == SRC else unpack, held)
+    packed = row_bytes(block.layout, held)
+    for number in range(1, block.layout.rank):
         packing, unpacking = pack.layout.axes[number], unpack.layout.axes[number]
         if packing.src_stride == 0:  # a broadcast value is stored once, and repeated by the second leg
             packing.extent, packing.dst_stride = 1, 0

@@ -17,7 +17,7 @@ from ..native import Pointer, Struct, Text, address_of, compiled, helper, libc, 
 from .batches import Batch, sorted_region
 from .blocks import Block, Region, highest_step, lowest_step
 from .box_trees import NO_BOX, BoxTree, begin_tree, box_at, build_tree, next_meeting, set_range
-from .layouts import DST, SRC, are_equal, stride
+from .layouts import DST, SRC, are_equal, row_bytes, stride
 from .overlap import may_disagree, may_overlap
 from .sorting import Key, prefetch_ahead
 
@@ -115,8 +115,9 @@ def _make_box(box: list[int], cluster: _Cluster, side: int) -> None:
     set_range(box, 0, start, start + span.last - span.first)
     for axis in range(cluster.pitch_count):
         pitch = cluster.pitches[axis]
-        lowest = highest = start % pitch
-        for number in range(block.layout.rank):
+        lowest = start % pitch
+        highest = lowest + row_bytes(block.layout, side % 2) - 1
+        for number in range(1, block.layout.rank):
             step = abs(stride(block.layout.axes[number], side % 2))
             if step != pitch:  # most are that or less, and a division is slow
                 steps = highest_step(block, side % 2, number) - lowest_step(block, side % 2, number)

@@ -10,11 +10,14 @@ columns, is
     src_stride   1  12
 
 A broadcast, and so a fill, has source strides of zero.
+
+A Layout may name a Conversion. Then axis 0 counts items, and its strides are their sizes on each side. Had
+`src` been uint8 above, it would have an extent of 3, a `dst_stride` of 4 and a `src_stride` of 1.
 """
 
 from typing import Annotated
 
-from ..native import Struct, address_of, helper, inline, libc, product_overflows
+from ..native import Struct, address_of, at, helper, inline, libc, product_overflows
 
 MAX_RANK = 64
 MAX_AXES = MAX_RANK + 1  # an array's axes, and the bytes of its item
@@ -30,11 +33,22 @@ class Axis(Struct):
     src_stride: int
 
 
+class Conversion(Struct):
+    """From one type of item to another. There is one for each pair of types, in `conversion.table`."""
+
+    number: int
+    dst_size: int
+    src_size: int
+    loop: int  # the addresses of the host's functions; see `native.vectors.compile_loops`
+    streaming_loop: int
+
+
 class Layout(Struct):
     """Only a BlockBuilder changes one. In a batch, no more than its first `rank` axes are stored."""
 
     rank: int
     paged_axis: int  # its number, if the Block is paged
+    conversion: int  # its address; or 0, to copy bytes
     axes: Annotated[list[Axis], MAX_AXES]
 
 
@@ -67,22 +81,44 @@ def are_equal(one: Layout, other: Layout) -> bool:
 
 
 @inline
-def row_bytes(layout: Layout) -> int:
+def conversion_of(layout: Layout) -> Conversion:
+    return at(Conversion, layout.conversion)
+
+
+@inline
+def item_size(layout: Layout, side: int) -> int:
+    """It is 1 unless the Layout converts."""
+    return stride(layout.axes[0], side)
+
+
+@inline
+def narrower_side(layout: Layout) -> int:
+    return DST if item_size(layout, DST) <= item_size(layout, SRC) else SRC
+
+
+@inline
+def row_length(layout: Layout) -> int:
     return layout.axes[0].extent
+
+
+@inline
+def row_bytes(layout: Layout, side: int = DST) -> int:
+    return row_length(layout) * item_size(layout, side)
 
 
 @helper
 def byte_count(layout: Layout) -> int:
-    nbytes = 1
+    """Of the destination."""
+    nbytes = item_size(layout, DST)
     for number in range(layout.rank):
         nbytes *= layout.axes[number].extent
     return nbytes
 
 
 @helper
-def packed_size(layout: Layout) -> int:
-    """The bytes that the source fills in a buffer, where a broadcast value is stored once."""
-    nbytes = 1
+def packed_size(layout: Layout, held: int = DST) -> int:
+    """The bytes that the source fills in a buffer of that side's type. A broadcast value is stored once."""
+    nbytes = item_size(layout, held)
     for number in range(layout.rank):
         if layout.axes[number].src_stride != 0:
             nbytes *= layout.axes[number].extent

@@ -17,7 +17,7 @@ from typing import Annotated
 
 from ..native import Struct, compiled, helper, local
 from .blocks import Block, Span, find_span, highest_step, is_paged, lowest_step, regular_rank, side_of
-from .layouts import DST, MAX_AXES, SRC, ceil_div, row_bytes, stride
+from .layouts import DST, MAX_AXES, SRC, Layout, ceil_div, item_size, row_bytes, stride
 
 _WORK_LIMIT = 1 << 22  # some tens of milliseconds; past it the answer is "they may"
 
@@ -74,10 +74,10 @@ def _add_term(search: _Search, size: int, drift: int, extent: int) -> None:
 
 
 @helper
-def _start(search: _Search, one: Block, other: Block) -> None:
+def _start(search: _Search, one: Block, one_side: int, other: Block, other_side: int) -> None:
     search.count = 0
-    search.low = 1 - row_bytes(one.layout)
-    search.high = row_bytes(other.layout) - 1
+    search.low = 1 - row_bytes(one.layout, one_side)
+    search.high = row_bytes(other.layout, other_side) - 1
 
 
 @helper
@@ -154,7 +154,7 @@ def may_overlap(one: Block, one_side: int, other: Block, other_side: int) -> boo
     if are_apart(span, other_span):
         return False
     search = local(_Search)
-    _start(search, one, other)
+    _start(search, one, one_side, other, other_side)
     return _may_meet(
         search, _add_side(search, one, one_side, 1) - _add_side(search, other, other_side, -1), 1
     )
@@ -188,7 +188,7 @@ def may_write_twice(block: Block) -> bool:
     if is_nested:
         return False
     search = local(_Search)
-    _start(search, block, block)
+    _start(search, block, DST, block, DST)
     rows_per_step = 1  # so that the drift is the difference of the two rows' numbers
     for number in range(1, regular_rank(block)):
         axis = axes[number]
@@ -198,21 +198,40 @@ def may_write_twice(block: Block) -> bool:
     return _may_meet(search, 0, 0)
 
 
+@helper
+def _have_items_in_step(one: Block, other: Block) -> bool:
+    """Whether they convert alike, and any two of their destinations' items are the same or apart."""
+    bits = one.dst.address - other.dst.address
+    for block in (one, other):
+        for number in range(1, block.layout.rank):
+            bits |= block.layout.axes[number].dst_stride
+    return one.layout.conversion == other.layout.conversion and bits % item_size(one.layout, DST) == 0
+
+
+@helper
+def _drift(layout: Layout, dst_distance: int, src_distance: int) -> int:
+    """It is 0 along a row."""
+    return src_distance * item_size(layout, DST) - dst_distance * item_size(layout, SRC)
+
+
 @compiled
 def may_disagree(one: Block, other: Block) -> bool:
     """Whether two resolved Blocks write different source bytes to the same address."""
     is_elsewhere = (
         one.src.region.space != other.src.region.space or one.dst.region.space != other.dst.region.space
     )
-    if is_elsewhere or is_paged(one) or is_paged(other):
+    if is_elsewhere or is_paged(one) or is_paged(other) or not _have_items_in_step(one, other):
         return may_overlap(one, DST, other, DST)
     search = local(_Search)
-    _start(search, one, other)
-    for number in range(1, one.layout.rank):
-        axis = one.layout.axes[number]
-        _add_term(search, axis.dst_stride, axis.src_stride - axis.dst_stride, axis.extent)
-    for number in range(1, other.layout.rank):
-        axis = other.layout.axes[number]
-        _add_term(search, -axis.dst_stride, axis.dst_stride - axis.src_stride, axis.extent)
+    _start(search, one, DST, other, DST)
+    for layout, sign in ((one.layout, 1), (other.layout, -1)):
+        for number in range(1, layout.rank):
+            axis = layout.axes[number]
+            _add_term(
+                search,
+                sign * axis.dst_stride,
+                sign * _drift(layout, axis.dst_stride, axis.src_stride),
+                axis.extent,
+            )
     distance = one.dst.address - other.dst.address
-    return _may_meet(search, distance, one.src.address - other.src.address - distance)
+    return _may_meet(search, distance, _drift(one.layout, distance, one.src.address - other.src.address))

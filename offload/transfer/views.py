@@ -6,8 +6,8 @@ from typing import Annotated
 from ..core.errors import fail
 from ..native import Struct, compiled, helper, inline
 from .blocks import HOST, Span
-from .builder import BlockBuilder, add_axis, begin, normalise, place
-from .layouts import DST, MAX_RANK, row_bytes
+from .builder import BlockBuilder, add_axis, begin, normalise, place, set_conversion
+from .layouts import DST, MAX_RANK, row_length
 from .overlap import may_write_twice
 
 
@@ -85,15 +85,20 @@ def build_from_view(builder: BlockBuilder, view: View) -> bool:
 
 @inline
 def is_empty(builder: BlockBuilder) -> bool:
-    return row_bytes(builder.layout) == 0
+    return row_length(builder.layout) == 0
 
 
 @compiled
-def pair_views(builder: BlockBuilder, dst: View, src: View) -> bool:
-    """Build the normalised Block for `dst[...] = src`, or fail. If it `is_empty`, it must not be used."""
+def pair_views(builder: BlockBuilder, dst: View, src: View, conversion: int = 0) -> bool:
+    """Build the normalised Block for `dst[...] = src`, or fail. If it `is_empty`, it must not be used.
+
+    `conversion` is the address of one; or 0, for items of one size whose bytes are copied.
+    """
     if not dst.is_writable:
         return fail(EINVAL, "dst is read-only")
     begin(builder, dst.itemsize)
+    if conversion:
+        set_conversion(builder, conversion)
     place(builder.block.dst, dst.device, dst.address)
     place(builder.block.src, src.device, src.address)
     for from_end in range(1, max(dst.rank, src.rank) + 1):

@@ -6,10 +6,11 @@ import numpy.typing as npt
 from offload.core import settings
 from offload.core.errors import OffloadError, OutOfMemoryError
 from offload.device.contract import DLPACK_CPU, DONE, ExecutionPolicy, Operations, Plugin
+from offload.hostcopy.faults import find_new_memory
 from offload.hostcopy.mover import move
 from offload.hostcopy.tuning import HOST_TUNING
-from offload.native import address_of, compiled
-from offload.transfer.blocks import Block
+from offload.native import address_of, compiled, local
+from offload.transfer.blocks import Block, Span
 from offload.transfer.layouts import byte_count
 
 _ALIGNMENT = 64
@@ -22,6 +23,8 @@ def _copy(blocks: Block, count: int, policy: ExecutionPolicy) -> int:
     nbytes = 0
     for number in range(count):
         nbytes += byte_count(blocks[number].layout)
+    for number in range(count if nbytes >= HOST_TUNING.streaming_bytes else 0):
+        find_new_memory(local(Span), blocks[number])
     move(blocks, count, nbytes >= HOST_TUNING.streaming_bytes, True, 0)
     return DONE
 

@@ -3,14 +3,14 @@
 from offload.core.errors import log_fallback
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy, stays_on_stream
 from offload.native import Word, compiled, helper, local
-from offload.transfer.blocks import Block, fills_device_with_narrow_rows, is_unread
+from offload.transfer.blocks import Block, converts, fills_device_with_narrow_rows, is_unread
 
 from .contexts import enter, finish, finish_default_stream, outcome_on_leaving, resolve_stream
 from .device_indices import copy_unread
 from .engine import enqueue
 from .gpus import GPUS, Gpu, gpu_for, has_custom_context
 from .kinds import PAGEABLE, farther_kind
-from .launch import can_launch, has_page_kernels, launch_fill, launch_kernels, prepare_kernels
+from .launch import can_launch, launch_fill, launch_kernels, prepare_kernels
 from .pitched import start_by_driver
 from .routes import (
     DECLINE,
@@ -101,13 +101,13 @@ def _take_route(gpu: Gpu, blocks: Block, count: int, route: int, policy: Executi
         return FAILED
     if route == DECLINE:
         return DECLINED
-    if route not in (DRIVER, FILL):
-        prepare_kernels(gpu, blocks, count)
+    if route not in (DRIVER, FILL) and not prepare_kernels(gpu, blocks, count, route == STAGED):
+        return DECLINED
     if is_unread(blocks):
-        return copy_unread(gpu, blocks, count, stream, policy) if has_page_kernels(gpu) else DECLINED
+        return copy_unread(gpu, blocks, count, stream, policy)
     if route == STAGED:
         outcome = _copy_through_slots(gpu, blocks, count, policy)
-        if outcome != DECLINED or count > 1:
+        if outcome != DECLINED or count > 1 or converts(blocks):
             return outcome
         log_fallback("there is no memory for staging: leaving the copy to the driver")
         return _copy_on_stream(gpu, blocks, 1, DRIVER, stream, policy)

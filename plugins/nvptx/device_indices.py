@@ -60,9 +60,10 @@ def can_read_index(gpu: Gpu, blocks: Block, count: int, policy: ExecutionPolicy)
 
 
 @helper
-def _start_check(gpu: Gpu, selection: Selection, stream: int) -> int:
+def _start_check(gpu: Gpu, block: Block, stream: int) -> int:
+    selection = selection_of(block)
     if not selection.indices[DST].is_given:
-        return DONE if launch_check(gpu, selection, 0, 0, stream) else FAILED
+        return DONE if launch_check(gpu, block, 0, 0, stream) else FAILED
     written = local(PositionSet)
     size_set(
         written, 2 * selection.count, selection.indices[DST].limits[0]
@@ -72,7 +73,7 @@ def _start_check(gpu: Gpu, selection: Selection, stream: int) -> int:
         return DECLINED
     is_started = ok(
         driver.cuMemsetD8Async(storage, 0, written.nbytes, stream), "cuMemsetD8Async"
-    ) and launch_check(gpu, selection, storage, written.slot_bits, stream)
+    ) and launch_check(gpu, block, storage, written.slot_bits, stream)
     return free_on_stream(storage, stream, DONE if is_started else FAILED)
 
 
@@ -94,7 +95,7 @@ def copy_unread(gpu: Gpu, blocks: Block, count: int, stream: int, policy: Execut
         selection.report = take_report(gpu.reports, not policy.is_queued)
         if not selection.report:
             return FAILED
-    outcome = DONE if policy.is_queued else _start_check(gpu, selection, stream)
+    outcome = DONE if policy.is_queued else _start_check(gpu, blocks, stream)
     if outcome == DONE and not launch_kernels(gpu, blocks, count, stream, policy):
         outcome = FAILED
     if stays_on_stream(policy):

@@ -7,7 +7,7 @@ pays for each call and each row. The estimates here give a time as the bytes tha
 
 from offload.device.contract import ExecutionPolicy
 from offload.native import address_of, compiled, helper, local
-from offload.transfer.blocks import WIDE_ROW, Block, are_alike, is_unread, regular_rank
+from offload.transfer.blocks import WIDE_ROW, Block, are_alike, converts, is_unread, regular_rank
 from offload.transfer.builder import BlockBuilder, begin_from, swap_axes
 from offload.transfer.layouts import SIZE_LIMIT, SRC, byte_count, packed_size, row_bytes, stride
 
@@ -24,7 +24,7 @@ from .tuning import TUNING
 @helper
 def longest_run(block: Block, side: int) -> int:
     """How many of one side's bytes are adjacent, whatever the other side does."""
-    run, grew = row_bytes(block.layout), True
+    run, grew = row_bytes(block.layout, side), True
     while grew:
         grew = False
         for number in range(1, regular_rank(block)):
@@ -72,6 +72,7 @@ def engine_effort(block: Block, policy: ExecutionPolicy) -> int:
     is_narrow = layout.rank > 1 and row_bytes(layout) < TUNING.narrowest_engine_row
     if (
         is_narrow
+        or converts(block)
         or is_unread(block)
         or (host_side(block) == SRC and packed_size(layout) < byte_count(layout))
     ):

@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from offload.native import Struct, helper, libc, static
+from offload.native import Pointer, Struct, Word, helper, libc, static
 from offload.transfer.blocks import Block
 
 from .contexts import Context
-from .kernels import OPTIONAL_KERNELS, SINGLE_BLOCK_KERNELS
+from .kernels import SINGLE_BLOCK_KERNELS
 from .page_lists import PageLists
 from .reports import Reports
 from .ring import Ring
@@ -32,7 +32,7 @@ class Gpu(Struct):
     fill_kernel: int
     single_block_kernels: Annotated[list[int], max(SINGLE_BLOCK_KERNELS) + 1]  # by unit
     trickle_kernels: Annotated[list[int], max(SINGLE_BLOCK_KERNELS) + 1]
-    optional_kernels: Annotated[list[int], len(OPTIONAL_KERNELS)]
+    optional_kernels: Pointer[Word]  # by their numbers in `kernels`; 0 until one has been loaded
     side_stream: int  # for queued copies that a worker waits for; 0, the default, if none could be made
     event_cache: _EventCache
     rings: Annotated[list[Ring], 4]  # see `staging.ring_for`

@@ -6,14 +6,14 @@ from typing import Annotated
 from offload.core.errors import fail
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from offload.native import Struct, Word, address_of, at, compiled, helper, libc, local, move_bytes, size_of
-from offload.transfer.blocks import Block, are_alike, is_paged, is_unread, page_count
+from offload.transfer.blocks import Block, are_alike, converts, is_paged, is_unread, page_count
 from offload.transfer.builder import BlockBuilder, normalise, put_pages_last
 from offload.transfer.chunks import Split, plan_split, take_chunk
 from offload.transfer.layouts import DST, byte_count, ceil_div
 from offload.transfer.walk import Walk, advance, start_walk
 
 from .gpus import Gpu
-from .kernels import CHECK_KERNEL_NUMBER
+from .kernels import converting_rows_kernel, page_group
 from .kernels.axes import LAUNCH_LIMIT, THREADS, UNITS
 from .kernels.rows import (
     SINGLE_BLOCK_BYTES,
@@ -25,7 +25,8 @@ from .kernels.rows import (
 )
 from .kernels.tiles import TILE_FORMS, TileShape
 from .kinds import DEVICE, DEVICE_UNMAPPED, PINNED_IN_PIECES, farther_kind
-from .modules import launch_kernel, load_optional_kernels
+from .legs import are_threads_converting, find_gpu_leg
+from .modules import launch_kernel, load_optional_kernels, optional_kernel
 from .page_launches import Layers, count_layers, launch_pages
 from .shapes import first_tile_kernel, shape_fill, shape_rows, shape_tiles, unit_for
 from .tuning import TUNING
@@ -40,8 +41,8 @@ def can_launch(gpu: Gpu, block: Block) -> bool:
 
 
 @helper
-def has_page_kernels(gpu: Gpu) -> bool:
-    return gpu.optional_kernels[CHECK_KERNEL_NUMBER] > 0
+def has_page_kernels(gpu: Gpu, block: Block) -> bool:
+    return optional_kernel(gpu, page_group(block.layout)) > 0
 
 
 @helper
@@ -57,22 +58,43 @@ def _wants_page_kernel(block: Block, layers: int) -> bool:
 
 @helper
 def missing_kernel(gpu: Gpu, block: Block, count: int) -> int:
-    """The place in OPTIONAL_KERNELS of an unloaded one that this block of a batch of `count` wants; or -1."""
-    first = CHECK_KERNEL_NUMBER if _wants_page_kernel(block, count) else first_tile_kernel(block)
-    return first if first >= 0 and gpu.rows_kernel and not gpu.optional_kernels[first] else -1
+    """The number of an unloaded optional kernel that this block of a batch of `count` wants; or -1."""
+    if not gpu.rows_kernel:
+        return -1
+    if converts(block) and not optional_kernel(gpu, converting_rows_kernel(block.layout)):
+        return converting_rows_kernel(block.layout)
+    first = page_group(block.layout) if _wants_page_kernel(block, count) else first_tile_kernel(block)
+    return first if first >= 0 and not optional_kernel(gpu, first) else -1
+
+
+@helper
+def _prepare_for_block(gpu: Gpu, block: Block, count: int) -> bool:
+    for _ in range(1 + converts(block)):
+        first = missing_kernel(gpu, block, count)
+        if first >= 0:
+            load_optional_kernels(gpu, first)
+    if is_unread(block) and not has_page_kernels(gpu, block):
+        return False
+    return not converts(block) or optional_kernel(gpu, converting_rows_kernel(block.layout)) > 0
 
 
 @compiled
-def prepare_kernels(gpu: Gpu, blocks: Block, count: int) -> None:
-    """Load the optional kernels that these blocks want.
+def prepare_kernels(gpu: Gpu, blocks: Block, count: int, is_staged: bool = False) -> bool:
+    """Load the optional kernels that these blocks want. False means that they cannot do without one.
 
     Loading takes the GIL. So it must come before a ring's mutex, for which the GIL's holder may be waiting.
     """
+    leg = local(BlockBuilder)
     for number in range(count):
-        is_new = number == 0 or not are_alike(blocks[number], blocks[number - 1], UNITS[-1])
-        first = missing_kernel(gpu, blocks[number], count) if is_new else -1
-        if first >= 0:
-            load_optional_kernels(gpu, first)
+        block = blocks[number]
+        if number and are_alike(block, blocks[number - 1], UNITS[-1]):
+            continue
+        if is_staged and converts(block) and are_threads_converting(block):
+            find_gpu_leg(leg, block)
+            block = leg.block
+        if not _prepare_for_block(gpu, block, count):
+            return False
+    return True
 
 
 @helper
@@ -83,7 +105,7 @@ def _launch_tiles(gpu: Gpu, chunk: BlockBuilder, first_kernel: int, stream: int)
         places *= shape.axes[number].extent
     thread_blocks = places if form < TILE_FORMS else ceil_div(places, THREADS)
     return launch_kernel(
-        gpu.optional_kernels[first_kernel + form], thread_blocks, 1, address_of(shape), stream
+        optional_kernel(gpu, first_kernel + form), thread_blocks, 1, address_of(shape), stream
     )
 
 
@@ -91,6 +113,7 @@ class NextLaunch(Struct):
     """The next launch of the `rows` kernel, while blocks are being added to it."""
 
     stream: int
+    kernel: int  # the bytewise one, or a Conversion's
     count: int
     widest: int  # the most thread blocks that any of its blocks needs; each of them gets that many
     needed: int  # by all of them together
@@ -122,13 +145,13 @@ def flush_launch(gpu: Gpu, launch: NextLaunch) -> bool:
         return True
     table, first, single = address_of(launch.table), launch.blocks[0], local(SingleBlock)
     shape = at(RowShape, table + first.shape_at)
-    if launch.count == 1 and _is_short(shape):
+    if launch.count == 1 and launch.kernel == gpu.rows_kernel and _is_short(shape):
         single.dst, single.src = first.dst, first.src
         move_bytes(single.shape, shape, _stored_size(shape))
         kernel, parameter = gpu.single_block_kernels[shape.unit], address_of(single)
     else:
         move_bytes(table + launch.table.blocks_at, launch.blocks, launch.count * size_of(RowBlock))
-        kernel, parameter = gpu.rows_kernel, table
+        kernel, parameter = launch.kernel, table
     launched = launch_kernel(kernel, launch.widest, launch.count, parameter, launch.stream)
     _clear(launch)
     return launched
@@ -138,7 +161,7 @@ def flush_launch(gpu: Gpu, launch: NextLaunch) -> bool:
 def _should_trickle(block: Block, policy: ExecutionPolicy) -> bool:
     """Whether a full grid would wait for the bus for long enough to hold up the caller's kernels."""
     is_across_bus = PINNED_IN_PIECES <= farther_kind(block) < DEVICE
-    is_long = not is_paged(block) and byte_count(block.layout) >= TUNING.trickle_bytes
+    is_long = not is_paged(block) and not converts(block) and byte_count(block.layout) >= TUNING.trickle_bytes
     return policy.is_queued != 0 and is_across_bus and is_long
 
 
@@ -184,6 +207,14 @@ def _add_block(gpu: Gpu, launch: NextLaunch, shape: RowShape, dst: int, src: int
 def _add_rows(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder, layers: Block, count: int) -> bool:
     """Add a chunk of the first layer, and the same of the others: a block for each page, of one shape."""
     shape, walk = local(RowShape), local(Walk)
+    kernel = (
+        optional_kernel(gpu, converting_rows_kernel(chunk.layout))
+        if converts(chunk.block)
+        else gpu.rows_kernel
+    )
+    if launch.count and kernel != launch.kernel and not flush_launch(gpu, launch):
+        return False
+    launch.kernel = kernel
     put_pages_last(chunk)
     shape_rows(
         shape,
@@ -209,7 +240,7 @@ def _add_rows(gpu: Gpu, launch: NextLaunch, chunk: BlockBuilder, layers: Block, 
 def _launch_alone(gpu: Gpu, chunk: BlockBuilder, stream: int, policy: ExecutionPolicy) -> int:
     """By a kernel that takes just one block, if the chunk wants one of those."""
     first_kernel = first_tile_kernel(chunk.block)
-    if first_kernel >= 0 and gpu.optional_kernels[first_kernel] > 0:
+    if first_kernel >= 0 and optional_kernel(gpu, first_kernel) > 0:
         return DONE if _launch_tiles(gpu, chunk, first_kernel, stream) else FAILED
     return _try_trickle(gpu, chunk, stream) if _should_trickle(chunk.block, policy) else DECLINED
 
@@ -230,7 +261,7 @@ def add_to_launches(gpu: Gpu, launch: NextLaunch, blocks: Block, most: int, poli
     plan_split(split, blocks, DST, LAUNCH_LIMIT)
     layers.gpu, layers.stream, layers.blocks = gpu, launch.stream, blocks
     layers.count = count_layers(blocks, most) if split.count == 1 else 1
-    looks_up = has_page_kernels(gpu) and _wants_page_kernel(blocks, layers.count)
+    looks_up = has_page_kernels(gpu, blocks) and _wants_page_kernel(blocks, layers.count)
     if is_unread(blocks) and not looks_up:
         return fail(EIO, "the kernels that read an index on the GPU could not be loaded")
     for number in range(split.count):

@@ -1,6 +1,7 @@
 """Dealing Blocks out into a buffer, one load after another: a staging slot, or scratch memory on the GPU.
 
-Each chunk keeps the host's axis order in the buffer, so that any transposing falls to the GPU.
+Each chunk keeps the host's axis order in the buffer, so that any transposing falls to the GPU. The buffer
+holds a converting Block's narrower items, unless that would need threads which the route does not have.
 """
 
 from typing import Annotated
@@ -9,7 +10,7 @@ from offload.native import Pointer, Struct, compiled, copy_struct, helper, local
 from offload.transfer.blocks import HOST, Block, Region
 from offload.transfer.builder import BlockBuilder, begin_from, normalise
 from offload.transfer.chunks import Split, plan_split, take_chunk, via_buffer
-from offload.transfer.layouts import DST, SRC, ceil_div, packed_size
+from offload.transfer.layouts import DST, SRC, ceil_div, item_size, packed_size
 
 from .kinds import DEVICE, PINNED
 
@@ -42,6 +43,7 @@ class Feed(Struct):
     """Cuts Blocks, which all cross the bus in one direction, into chunks."""
 
     load_bytes: int
+    has_threads: bool
     blocks: Pointer[Block]
     count: int
     number: int  # of the Block that `current` came from
@@ -56,6 +58,20 @@ def is_upload(block: Block) -> bool:
 
 
 @helper
+def are_threads_converting(block: Block) -> bool:
+    """For a staged Block. Between items of one size it costs them nothing, since they copy it anyway."""
+    host = SRC if is_upload(block) else DST
+    return item_size(block.layout, 1 - host) <= item_size(block.layout, host)
+
+
+@helper
+def _held_side(block: Block, has_threads: bool) -> int:
+    """The side whose type of item crosses the bus."""
+    host = SRC if is_upload(block) else DST
+    return 1 - host if has_threads and are_threads_converting(block) else host
+
+
+@helper
 def _in_hosts_order(builder: BlockBuilder, block: Block) -> int:
     """Returns the host's side."""
     host = SRC if is_upload(block) else DST
@@ -65,11 +81,35 @@ def _in_hosts_order(builder: BlockBuilder, block: Block) -> int:
 
 
 @compiled
-def legs_of(pack: BlockBuilder, unpack: BlockBuilder, block: Block, buffer: Region) -> None:
+def _find_legs(
+    pack: BlockBuilder, unpack: BlockBuilder, block: Block, buffer: Region, has_threads: bool
+) -> None:
     """The shapes that a whole Block's legs would have, for choosing a route."""
     ordered = local(BlockBuilder)
     _in_hosts_order(ordered, block)
-    via_buffer(pack, unpack, ordered.block, buffer, 0)
+    via_buffer(pack, unpack, ordered.block, buffer, 0, _held_side(block, has_threads))
+
+
+@helper
+def find_gpu_leg(leg: BlockBuilder, block: Block) -> None:
+    """Between a staging slot and the device."""
+    other = local(BlockBuilder)
+    _find_legs(
+        other if is_upload(block) else leg, leg if is_upload(block) else other, block, OWN_MEMORY.slot, True
+    )
+
+
+@helper
+def find_host_leg(leg: BlockBuilder, block: Block) -> None:
+    """Between pinned memory and scratch memory."""
+    other = local(BlockBuilder)
+    _find_legs(
+        leg if is_upload(block) else other,
+        other if is_upload(block) else leg,
+        block,
+        OWN_MEMORY.scratch,
+        False,
+    )
 
 
 @helper
@@ -78,10 +118,10 @@ def _aligned(nbytes: int) -> int:
 
 
 @helper
-def bytes_to_deal(blocks: Block, count: int) -> int:
+def bytes_to_deal(blocks: Block, count: int, has_threads: bool) -> int:
     nbytes = 0
     for number in range(count):
-        nbytes += _aligned(packed_size(blocks[number].layout))
+        nbytes += _aligned(packed_size(blocks[number].layout, _held_side(blocks[number], has_threads)))
     return nbytes
 
 
@@ -95,12 +135,17 @@ def _open_next(feed: Feed) -> None:
     feed.number += 1
     feed.chunk_number = 0
     if has_more(feed):
-        host = _in_hosts_order(feed.current, feed.blocks[feed.number])
-        plan_split(feed.split, feed.current.block, host, feed.load_bytes)
+        block = feed.blocks[feed.number]
+        host, items = (
+            _in_hosts_order(feed.current, block),
+            feed.load_bytes // item_size(block.layout, _held_side(block, feed.has_threads)),
+        )
+        plan_split(feed.split, feed.current.block, host, items * item_size(block.layout, host))
 
 
 @compiled
-def begin_feed(feed: Feed, blocks: Block, count: int, load_bytes: int) -> None:
+def begin_feed(feed: Feed, blocks: Block, count: int, load_bytes: int, has_threads: bool) -> None:
+    feed.has_threads = has_threads
     feed.load_bytes, feed.blocks, feed.count, feed.number = load_bytes, blocks, count, -1
     _open_next(feed)
 
@@ -112,11 +157,12 @@ def deal(legs: Legs, feed: Feed, region: Region, buffer: int) -> None:
     chunk = local(BlockBuilder)
     while has_more(feed) and legs.count < _MOST_CHUNKS:
         take_chunk(chunk, feed.current.block, feed.split, feed.chunk_number)
-        start, nbytes = _aligned(legs.nbytes), packed_size(chunk.layout)
+        held = _held_side(chunk.block, feed.has_threads)
+        start, nbytes = _aligned(legs.nbytes), packed_size(chunk.layout, held)
         if legs.count and start + nbytes > feed.load_bytes:
             return
         pack, unpack = legs.builders[2 * legs.count], legs.builders[2 * legs.count + 1]
-        via_buffer(pack, unpack, chunk.block, region, buffer + start)
+        via_buffer(pack, unpack, chunk.block, region, buffer + start, held)
         copy_struct(legs.packs[legs.count], pack.block)
         copy_struct(legs.unpacks[legs.count], unpack.block)
         legs.count, legs.nbytes = legs.count + 1, start + nbytes

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 
 from offload.core.errors import OffloadError, logger
-from offload.native import Word, callback, compiled, local
+from offload.native import Word, address_of, callback, compiled, helper, local
 
 from . import driver
 from .contexts import make_in
@@ -12,11 +12,11 @@ from .driver import ok
 from .gpus import Gpu
 from .kernels import (
     FILL_KERNEL,
-    GROUP_STARTS,
-    OPTIONAL_GROUPS,
+    OPTIONAL_KERNEL_COUNT,
     ROWS_KERNEL,
     SINGLE_BLOCK_KERNELS,
     TRICKLE_KERNELS,
+    group_at,
 )
 from .kernels.axes import THREADS
 from .kernels.emitter import Kernel, to_ptx
@@ -39,6 +39,10 @@ def _load(gpu: Gpu, kernels: Sequence[Kernel]) -> list[int] | None:
 
 
 def load_rows_kernels(gpu: Gpu) -> None:
+    if not address_of(gpu.optional_kernels):
+        table = (Word * OPTIONAL_KERNEL_COUNT)()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # native threads outlive the modules
+        gpu.optional_kernels = table[0]
     if not gpu.rows_kernel and (
         handles := _load(gpu, [ROWS_KERNEL, FILL_KERNEL, *SINGLE_BLOCK_KERNELS.values()])
     ):
@@ -59,8 +63,15 @@ def load_trickle_kernels(gpu: Gpu) -> None:
 @callback
 def load_optional_kernels(gpu: Gpu, first: int) -> None:
     """Load the group that starts there."""
-    kernels = OPTIONAL_GROUPS[GROUP_STARTS.index(first)]
-    gpu.optional_kernels[first : first + len(kernels)] = _load(gpu, kernels) or [UNLOADABLE] * len(kernels)
+    handles = _load(gpu, group_at(first)) or [UNLOADABLE]
+    for place in reversed(range(len(handles))):  # the first vouches for the others
+        gpu.optional_kernels[first + place].value = handles[place]
+
+
+@helper
+def optional_kernel(gpu: Gpu, number: int) -> int:
+    """Its handle, if that is above 0."""
+    return gpu.optional_kernels[number].value
 
 
 @compiled

@@ -18,7 +18,7 @@ from offload.transfer.selections import Index, Selection, is_on_device, selectio
 from . import driver
 from .driver import ok
 from .gpus import Gpu
-from .kernels import CHECK_KERNEL_NUMBER, page_kernel_number
+from .kernels import page_group, page_kernel
 from .kernels.axes import THREADS, UNITS, GridAxis
 from .kernels.pages import (
     AXES_AT,
@@ -31,7 +31,7 @@ from .kernels.pages import (
     Table,
 )
 from .memory_pool import allocate_on_stream, free_on_stream
-from .modules import launch_kernel
+from .modules import launch_kernel, optional_kernel
 from .page_lists import PAGE_LIST_BYTES, PageList, give_page_list_back, take_page_list
 from .reports import Report
 from .shapes import shape_pages, unit_for
@@ -172,7 +172,7 @@ def _launch_pages(layers: Layers, block: Block, pinned: int, on_gpu: int) -> boo
         nbytes += _bring_entries(launch.tables[side], block, side, written + nbytes, where_read + nbytes)
     if on_gpu and not ok(driver.cuMemcpyAsync(on_gpu, pinned, nbytes, layers.stream), "cuMemcpyAsync"):
         return False
-    kernel = layers.gpu.optional_kernels[page_kernel_number(unit)]
+    kernel = optional_kernel(layers.gpu, page_kernel(block.layout, unit))
     return launch_kernel(
         kernel, ceil_div(launch.threads, THREADS), layers.count, address_of(launch), layers.stream
     )
@@ -224,9 +224,9 @@ def launch_pages(layers: Layers, block: Block, policy: ExecutionPolicy) -> bool:
 
 
 @compiled
-def launch_check(gpu: Gpu, selection: Selection, set_storage: int, slot_bits: int, stream: int) -> bool:
-    """For a Selection of indices that are all on the GPU, whose Report has a ticket."""
-    launch = local(_Parameter).launch
+def launch_check(gpu: Gpu, block: Block, set_storage: int, slot_bits: int, stream: int) -> bool:
+    """For an unread Block whose indices are all on the GPU, and whose Report has a ticket."""
+    launch, selection = local(_Parameter).launch, selection_of(block)
     libc.memset(launch, 0, AXES_AT)
     _set_report(launch, selection)
     launch.pages, launch.threads = selection.count, ceil_div(selection.count, PAGES_PER_THREAD)
@@ -239,5 +239,5 @@ def launch_check(gpu: Gpu, selection: Selection, set_storage: int, slot_bits: in
             _describe_index(
                 table, at(Column, address_of(launch) + table.columns_at), selection.indices[side], 1
             )
-    kernel = gpu.optional_kernels[CHECK_KERNEL_NUMBER]
+    kernel = optional_kernel(gpu, page_group(block.layout))
     return launch_kernel(kernel, ceil_div(launch.threads, THREADS), 1, address_of(launch), stream)

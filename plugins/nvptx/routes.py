@@ -8,6 +8,7 @@ from offload.transfer.blocks import (
     WIDE_ROW,
     Block,
     are_alike,
+    converts,
     cross_axis,
     fills_device_with_narrow_rows,
     has_one_source_row,
@@ -16,16 +17,17 @@ from offload.transfer.blocks import (
     repeats_pattern,
 )
 from offload.transfer.builder import BlockBuilder
-from offload.transfer.layouts import DST, SRC, byte_count, packed_size, row_bytes
+from offload.transfer.layouts import DST, SRC, byte_count, item_size, packed_size, row_bytes
 
 from .device_indices import can_read_index
 from .engine import engine_effort, is_easy_for_engine, longest_run, suits_engine
 from .gpus import Gpu, gpu_for, has_custom_context
 from .kernels.axes import UNITS
+from .kernels.moves import WORD_OF_ITEMS
 from .kernels.rows import LONGEST_PATTERN, SKEWED
 from .kinds import CPU_ONLY, DEVICE, PAGEABLE, PINNED_IN_PIECES, crosses_bus, farther_kind, host_side
 from .launch import can_launch, missing_kernel
-from .legs import OWN_MEMORY, is_upload, legs_of
+from .legs import find_gpu_leg, find_host_leg, is_upload
 from .pitched import pitched_rank
 from .shapes import first_tile_kernel, unit_for
 from .tuning import TUNING
@@ -82,20 +84,19 @@ def _wasteful_bytes(block: Block) -> int:
     if unit == SKEWED:  # the ends of such rows are written byte by byte
         is_piecemeal = block.dst.region.kind < DEVICE and block.layout.rank > 1
     else:
-        is_piecemeal = unit < TUNING.bus_unit
+        is_piecemeal = unit < TUNING.bus_unit or unit > WORD_OF_ITEMS
     return nbytes if is_piecemeal or transposes or packed_size(block.layout) < nbytes else 0
 
 
 @compiled
 def is_staged_via_scratch(blocks: Block, count: int, policy: ExecutionPolicy) -> bool:
     """Whether the engine would be slow between the slots and the device, and kernels many or slow."""
-    pack, unpack, awkward, wasteful = local(BlockBuilder), local(BlockBuilder), 0, 0
+    leg, awkward, wasteful = local(BlockBuilder), 0, 0
     for number in range(count):
-        legs_of(pack, unpack, blocks[number], OWN_MEMORY.slot)
-        gpu_leg = unpack.block if is_upload(blocks[number]) else pack.block
-        if not is_easy_for_engine(gpu_leg, count == 1, policy):
-            awkward += byte_count(gpu_leg.layout)
-            wasteful += _wasteful_bytes(gpu_leg)
+        find_gpu_leg(leg, blocks[number])
+        if not is_easy_for_engine(leg.block, count == 1, policy):
+            awkward += byte_count(leg.layout)
+            wasteful += _wasteful_bytes(leg.block)
     return awkward > TUNING.smallest_chunk or wasteful >= TUNING.wasteful_bytes
 
 
@@ -104,11 +105,10 @@ def _gains_by_scratch(block: Block, policy: ExecutionPolicy) -> bool:
     """Whether the host's side alone suits the engine, and much better than the whole block does."""
     if byte_count(block.layout) <= TUNING.least_for_scratch:
         return False
-    pack, unpack = local(BlockBuilder), local(BlockBuilder)
-    legs_of(pack, unpack, block, OWN_MEMORY.scratch)
-    host_leg = pack.block if is_upload(block) else unpack.block
-    effort = engine_effort(host_leg, policy)
-    return suits_engine(host_leg, True, policy) and effort <= engine_effort(block, policy) // 2
+    leg = local(BlockBuilder)
+    find_host_leg(leg, block)
+    effort = engine_effort(leg.block, policy)
+    return suits_engine(leg.block, True, policy) and effort <= engine_effort(block, policy) // 2
 
 
 @helper
@@ -130,11 +130,25 @@ def _is_quicker_by_threads(block: Block, policy: ExecutionPolicy) -> bool:
 
 
 @helper
+def _is_quicker_narrowed(block: Block, policy: ExecutionPolicy) -> bool:
+    """Whether threads should convert pinned memory, so that less crosses the bus. Few would be slower."""
+    host = host_side(block)
+    return (
+        item_size(block.layout, host) > item_size(block.layout, 1 - host)
+        and (policy.may_wait != 0 or not policy.prefers_stream)
+        and POOL.size >= TUNING.many_threads
+        and byte_count(block.layout) > TUNING.smallest_chunk
+    )
+
+
+@helper
 def _choose_for_pinned(reason: Reason, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
     if is_easy_for_engine(block, is_alone, policy):
         return _because(ENGINE, reason, "wide rows of pinned memory")
     if _is_quicker_by_threads(block, policy):
         return _because(STAGED, reason, "the bus is slow for narrow rows, so threads pack them")
+    if _is_quicker_narrowed(block, policy):
+        return _because(STAGED, reason, "threads convert it, so that the narrower type crosses the bus")
     if _gains_by_scratch(block, policy) or _wasteful_bytes(block) >= TUNING.wasteful_bytes:
         return _because(SCRATCH, reason, "it crosses the bus in the host's order, and the GPU rearranges it")
     if suits_engine(block, is_alone, policy):
@@ -156,7 +170,7 @@ def _has_few_rows(block: Block) -> bool:
 def _choose_by_speed(reason: Reason, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
     """For memory that every route can serve, but for the kernel if it is pageable."""
     kind, nbytes, rank = farther_kind(block), byte_count(block.layout), block.layout.rank
-    is_one_call = is_alone and pitched_rank(block) == rank
+    is_one_call = is_alone and not converts(block) and pitched_rank(block) == rank
     if is_one_call and rank == 1 and (kind != PAGEABLE or nbytes <= TUNING.small_flat_bytes):
         return _because(DRIVER, reason, "a flat copy")
     if kind >= DEVICE or not _has_host_side(block):
@@ -185,6 +199,13 @@ def _suits_fill_kernel(gpu: Gpu, block: Block, policy: ExecutionPolicy) -> bool:
 def _choose_for_block(reason: Reason, gpu: Gpu, block: Block, is_alone: bool, policy: ExecutionPolicy) -> int:
     """`is_alone` is False in a batch, which a driver call or a launch for each block would slow down."""
     is_flat, kind, preferred = block.layout.rank == 1, farther_kind(block), TUNING.preferred_route
+    is_for_driver = (
+        is_between_gpus(block)
+        or not can_launch(gpu, block)
+        or (preferred == DRIVER and not policy.is_captured)
+    )
+    if converts(block) and is_for_driver:
+        return _because(DECLINE, reason, "the driver cannot convert, so the host does")
     if is_between_gpus(block):
         if (
             is_flat
@@ -205,7 +226,7 @@ def _choose_for_block(reason: Reason, gpu: Gpu, block: Block, is_alone: bool, po
     if not can_launch(gpu, block):
         return _because(DRIVER, reason, "kernels are not loaded, or cannot reach the memory")
     if (
-        preferred == DRIVER
+        (preferred == DRIVER and not converts(block))
         or (preferred == STAGED and _has_host_side(block))
         or (preferred == KERNEL and kind >= PINNED_IN_PIECES)
     ):

@@ -10,7 +10,7 @@ from offload.native import at, compiled, helper, libc, local, size_of
 from offload.transfer.blocks import Block
 from offload.transfer.builder import BlockBuilder
 from offload.transfer.chunks import via_buffer
-from offload.transfer.layouts import packed_size
+from offload.transfer.layouts import narrower_side, packed_size
 
 from .engine import enqueue
 from .gpus import Gpu
@@ -43,14 +43,14 @@ def copy_via_scratch(
     gpu: Gpu, blocks: Block, count: int, stream: int, policy: ExecutionPolicy, is_staged: bool
 ) -> int:
     """Start Blocks that cross the bus in one direction. It declines if memory is short."""
-    nbytes, scratch = min(bytes_to_deal(blocks, count), TUNING.scratch_bytes), 0
+    nbytes, scratch = min(bytes_to_deal(blocks, count, is_staged), TUNING.scratch_bytes), 0
     for _ in range(_TRIES):
         scratch = scratch or allocate_on_stream(gpu, nbytes, stream)
         nbytes = nbytes if scratch else nbytes // 2
     if not scratch:
         return DECLINED
     feed, legs = local(Feed), libc.malloc(size_of(Legs))
-    begin_feed(feed, blocks, count, nbytes)
+    begin_feed(feed, blocks, count, nbytes, is_staged)
     outcome = DONE if legs else DECLINED
     while outcome == DONE and has_more(feed):
         deal(at(Legs, legs), feed, OWN_MEMORY.scratch, scratch)
@@ -62,12 +62,13 @@ def copy_via_scratch(
 @helper
 def copy_via_temporary(gpu: Gpu, block: Block, stream: int, policy: ExecutionPolicy) -> int:
     """Read all of the source first. The graph owns the temporary, so the pool does not bound it."""
-    temporary = allocate_on_stream(gpu, packed_size(block.layout), stream)
+    held = narrower_side(block.layout)
+    temporary = allocate_on_stream(gpu, packed_size(block.layout, held), stream)
     if not temporary:
         return DECLINED
     pack, unpack = local(BlockBuilder), local(BlockBuilder)
-    via_buffer(pack, unpack, block, OWN_MEMORY.scratch, temporary)
-    prepare_kernels(gpu, pack.block, 1)
-    prepare_kernels(gpu, unpack.block, 1)
+    via_buffer(pack, unpack, block, OWN_MEMORY.scratch, temporary, held)
+    if not (prepare_kernels(gpu, pack.block, 1) and prepare_kernels(gpu, unpack.block, 1)):
+        return free_on_stream(temporary, stream, DECLINED)
     is_started = enqueue(gpu, pack.block, 1, stream, policy) and enqueue(gpu, unpack.block, 1, stream, policy)
     return free_on_stream(temporary, stream, DONE if is_started else FAILED)

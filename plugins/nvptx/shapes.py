@@ -3,19 +3,33 @@
 from offload.native import address_of, compiled, copy_struct, helper, move_bytes
 from offload.transfer.blocks import (
     Block,
+    converts,
     cross_axis,
     is_listed,
     is_paged,
     page_count,
     regular_rank,
     repeats_pattern,
+    side_of,
 )
 from offload.transfer.builder import BlockBuilder, normalise, swap_axes
-from offload.transfer.layouts import DST, SRC, Axis, Layout, byte_count, ceil_div, row_bytes, stride
+from offload.transfer.layouts import (
+    DST,
+    SRC,
+    Axis,
+    Layout,
+    byte_count,
+    ceil_div,
+    item_size,
+    row_bytes,
+    row_length,
+    stride,
+)
 
-from .kernels import GROUP_STARTS
+from .kernels import transposing_group
 from .kernels.axes import THREADS, UNITS, GridAxis
 from .kernels.channels import CHANNEL_WORD, FEWEST_CHANNELS, MOST_CHANNELS, channel_form, has_channel_kernels
+from .kernels.moves import ONE_ITEM, UNALIGNED_ITEM, WORD_OF_ITEMS
 from .kernels.pages import PAGES_PER_THREAD, PagedLaunch
 from .kernels.rows import (
     FILL_WORD,
@@ -31,22 +45,35 @@ from .tuning import TUNING
 
 
 @helper
-def _aligned_unit(block: Block) -> int:
-    """The widest access that every row's start and length allow."""
-    bits = UNITS[-1] | row_bytes(block.layout) | block.dst.address | block.src.address
+def _alignment(block: Block, side: int) -> int:
+    """The widest access that the start and the length of each of that side's rows allow."""
+    bits = UNITS[-1] | row_bytes(block.layout, side) | side_of(block, side).address
     for number in range(1, block.layout.rank):
-        for side in range(2):
-            positions = block.paging.listings[side].bits if is_listed(block, side, number) else 1
-            bits |= stride(block.layout.axes[number], side) * (positions & -positions)
+        positions = block.paging.listings[side].bits if is_listed(block, side, number) else 1
+        bits |= stride(block.layout.axes[number], side) * (positions & -positions)
     return bits & -bits
+
+
+@helper
+def _aligned_unit(block: Block) -> int:
+    return min(_alignment(block, DST), _alignment(block, SRC))
+
+
+@helper
+def _items_in_a_word(layout: Layout) -> int:
+    return UNITS[-1] // max(item_size(layout, DST), item_size(layout, SRC))
 
 
 @compiled
 def unit_for(block: Block) -> int:
+    layout = block.layout
+    if converts(block):
+        items = min(
+            _alignment(block, DST) // item_size(layout, DST), _alignment(block, SRC) // item_size(layout, SRC)
+        )
+        return WORD_OF_ITEMS if items >= _items_in_a_word(layout) else ONE_ITEM if items else UNALIGNED_ITEM
     unit = _aligned_unit(block)
-    return (
-        SKEWED if unit < TUNING.skewed_below_unit and row_bytes(block.layout) >= TUNING.skewed_width else unit
-    )
+    return SKEWED if unit < TUNING.skewed_below_unit and row_bytes(layout) >= TUNING.skewed_width else unit
 
 
 @helper
@@ -105,6 +132,8 @@ def _spread_rows(shape: RowShape, chunk: BlockBuilder, busy_threads: int) -> Non
 def _take_row(grid_axis: GridAxis, layout: Layout, unit: int) -> None:
     if unit == SKEWED:
         _set_axis(grid_axis, ceil_div(row_bytes(layout) + SKEWED_WORD - 1, SKEWED_WORD), 0, 0)
+    elif layout.conversion:
+        _take_axis(grid_axis, layout.axes[0], _items_in_a_word(layout) if unit == WORD_OF_ITEMS else 1)
     else:
         _take_axis(grid_axis, layout.axes[0], unit)
 
@@ -173,51 +202,82 @@ def _best_form(unit: int, along: int, across: int) -> int:
 
 
 @helper
-def _are_channels(channels: Axis, pixels: Axis, interleaved: int, unit: int) -> bool:
+def _transposed_unit(layout: Layout) -> int:
+    """Each row is one item to the transposing kernels, which are shaped for the wider side."""
+    return max(row_bytes(layout, DST), row_bytes(layout, SRC))
+
+
+@helper
+def _channel_word(layout: Layout, side: int) -> int:
+    return CHANNEL_WORD // _transposed_unit(layout) * row_bytes(layout, side)
+
+
+@helper
+def _are_channels(layout: Layout, channels: Axis, pixels: Axis, interleaved: int) -> bool:
     """Whether one side has these axes as an image's interleaved channels, and the other as its planes."""
     planar = SRC if interleaved == DST else DST
     return (
-        has_channel_kernels(unit, interleaved == SRC)
+        has_channel_kernels(_transposed_unit(layout), interleaved == SRC)
         and FEWEST_CHANNELS <= channels.extent <= MOST_CHANNELS
-        and stride(channels, interleaved) == stride(pixels, planar) == unit
-        and stride(pixels, interleaved) == channels.extent * unit
-        and (pixels.extent * unit | stride(channels, planar)) % CHANNEL_WORD == 0
+        and stride(channels, interleaved) == row_bytes(layout, interleaved)
+        and stride(pixels, planar) == row_bytes(layout, planar)
+        and stride(pixels, interleaved) == channels.extent * row_bytes(layout, interleaved)
+        and (pixels.extent * row_bytes(layout, planar) | stride(channels, planar))
+        % _channel_word(layout, planar)
+        == 0
     )
 
 
 @helper
 def _interleaved_side(block: Block, cross: int) -> int:
     """For a transposing copy that suits the channel kernels; else -1."""
-    axes, unit, bits = block.layout.axes, row_bytes(block.layout), block.dst.address | block.src.address
-    for number in range(2, block.layout.rank):
-        bits |= 0 if number == cross else axes[number].dst_stride | axes[number].src_stride
-    # Neighbouring threads' words are not adjacent, which only the GPU's own memory takes well.
-    if bits % CHANNEL_WORD or farther_kind(block) < DEVICE:
-        return -1
-    if _are_channels(axes[cross], axes[1], SRC, unit):
+    layout, axes = block.layout, block.layout.axes
+    for side in range(2):
+        bits = side_of(block, side).address
+        for number in range(2, layout.rank):
+            bits |= 0 if number == cross else stride(axes[number], side)
+        # Neighbouring threads' words are not adjacent, which only the GPU's own memory takes well.
+        if bits % _channel_word(layout, side) or farther_kind(block) < DEVICE:
+            return -1
+    if _are_channels(layout, axes[cross], axes[1], SRC):
         return SRC
-    return DST if _are_channels(axes[1], axes[cross], DST, unit) else -1
+    return DST if _are_channels(layout, axes[1], axes[cross], DST) else -1
+
+
+@helper
+def _has_rows_of_one_unit(block: Block) -> bool:
+    if converts(block):
+        return row_length(block.layout) == 1 and unit_for(block) != UNALIGNED_ITEM
+    return _aligned_unit(block) == row_bytes(block.layout)
 
 
 @compiled
 def first_tile_kernel(block: Block) -> int:
-    """Where the kernels for a transposing copy's items start in OPTIONAL_KERNELS; -1 if none suit it."""
-    layout, cross, unit = block.layout, cross_axis(block, SRC), row_bytes(block.layout)
-    if not cross or is_paged(block) or byte_count(layout) < TUNING.tile_bytes or _aligned_unit(block) != unit:
+    """The number of the first optional kernel for a transposing copy's items; -1 if none suit it."""
+    layout, cross, unit = block.layout, cross_axis(block, SRC), _transposed_unit(block.layout)
+    if (
+        not cross
+        or is_paged(block)
+        or byte_count(layout) < TUNING.tile_bytes
+        or not _has_rows_of_one_unit(block)
+    ):
         return -1
     along, across = layout.axes[1].extent, layout.axes[cross].extent
     covered = _tile_count(unit, _best_form(unit, along, across), along, across) * tile_items(unit)
     is_full = 100 * along * across >= TUNING.tile_percent * covered
-    return GROUP_STARTS[_ceil_log2(unit)] if is_full or _interleaved_side(block, cross) >= 0 else -1
+    return (
+        transposing_group(layout, _ceil_log2(unit)) if is_full or _interleaved_side(block, cross) >= 0 else -1
+    )
 
 
 @helper
 def _shape_channels(shape: TileShape, chunk: BlockBuilder, interleaved: int) -> int:
-    axes, is_to_planes = chunk.layout.axes, interleaved == SRC
+    layout, axes, is_to_planes = chunk.layout, chunk.layout.axes, interleaved == SRC
     channels, pixels = (axes[2], axes[1]) if is_to_planes else (axes[1], axes[2])
-    dst_step = channels.dst_stride if is_to_planes else CHANNEL_WORD
-    _set_axis(shape.across, channels.extent, dst_step, CHANNEL_WORD if is_to_planes else channels.src_stride)
-    _take_axis(shape.axes[0], pixels, CHANNEL_WORD // row_bytes(chunk.layout))
+    dst_step = channels.dst_stride if is_to_planes else _channel_word(layout, DST)
+    src_step = _channel_word(layout, SRC) if is_to_planes else channels.src_stride
+    _set_axis(shape.across, channels.extent, dst_step, src_step)
+    _take_axis(shape.axes[0], pixels, CHANNEL_WORD // _transposed_unit(layout))
     _set_axis(shape.axes[1], 1, 0, 0)
     return TILE_FORMS + channel_form(channels.extent, is_to_planes)
 
@@ -226,7 +286,7 @@ def _shape_channels(shape: TileShape, chunk: BlockBuilder, interleaved: int) -> 
 def shape_tiles(shape: TileShape, chunk: BlockBuilder) -> int:
     """Returns the kernel's form: a tile's, or from TILE_FORMS on, a channel kernel's."""
     swap_axes(chunk, 2, cross_axis(chunk.block, SRC))
-    axes, unit = chunk.layout.axes, row_bytes(chunk.layout)
+    axes, unit = chunk.layout.axes, _transposed_unit(chunk.layout)
     shape.dst, shape.src, shape.rank = chunk.block.dst.address, chunk.block.src.address, chunk.layout.rank - 1
     for number in range(3, chunk.layout.rank):
         _take_axis(shape.axes[number - 1], axes[number])

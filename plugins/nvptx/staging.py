@@ -11,6 +11,7 @@ the threads weave: each takes short strands of the slot in turn.
 """
 
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
+from offload.hostcopy.faults import fault_in_next, find_new_memory
 from offload.hostcopy.mover import move
 from offload.hostcopy.pool import POOL
 from offload.hostcopy.tuning import HOST_TUNING
@@ -25,8 +26,8 @@ from offload.native import (
     libc,
     local,
 )
-from offload.transfer.blocks import Block, side_of
-from offload.transfer.layouts import DST, SRC, ceil_div, row_bytes
+from offload.transfer.blocks import Block, Span, side_of
+from offload.transfer.layouts import DST, SRC, byte_count, ceil_div, row_bytes
 
 from . import driver
 from .contexts import finish
@@ -50,6 +51,9 @@ class _StagedCopy(Struct):
     ends_on_stream: bool  # it leaves its last slots in flight
     is_large: bool  # the host array would not stay in the cache
     feed: Feed
+    # For a download: the latest Block that was looked at, and the part of it that still has no pages.
+    looked_at: int
+    untouched: Span
 
 
 @helper
@@ -60,7 +64,7 @@ def _load_bytes(nbytes: int) -> int:
 @helper
 def ring_for(gpu: Gpu, blocks: Block, count: int) -> Ring:
     """Each direction has a ring for brief copies and one for long ones, so a brief one never waits long."""
-    is_brief = _load_bytes(bytes_to_deal(blocks, count)) <= SMALL_SLOT_BYTES
+    is_brief = _load_bytes(bytes_to_deal(blocks, count, True)) <= SMALL_SLOT_BYTES
     ring = gpu.rings[2 * is_upload(blocks) + is_brief]
     ring.slot_bytes = SMALL_SLOT_BYTES if is_brief else SLOT_BYTES
     return ring
@@ -122,6 +126,17 @@ def _free_slot(copy: _StagedCopy, slot: Slot) -> bool:
 
 
 @helper
+def _fault_in_ahead(copy: _StagedCopy, slot: Slot) -> None:
+    """Give a new array its pages while the slots are being filled, just before the threads write them."""
+    number, untouched = copy.feed.number - (copy.feed.chunk_number == 0), copy.untouched
+    if number != copy.looked_at and not find_new_memory(untouched, copy.feed.blocks[number]):
+        untouched.first, untouched.last = 1, 0
+    copy.looked_at, latest = number, slot.legs.unpacks[slot.legs.count - 1]
+    while untouched.first < min(untouched.last, latest.dst.address + byte_count(latest.layout)):
+        fault_in_next(untouched)
+
+
+@helper
 def _take_turn(copy: _StagedCopy) -> int:
     """Copy until the feed is empty or the turn is over."""
     ring, started = copy.ring, 0
@@ -134,6 +149,8 @@ def _take_turn(copy: _StagedCopy) -> int:
             return DECLINED
         if not (_free_slot(copy, slot) and _start_slot(copy, slot)):
             return FAILED
+        if not copy.is_upload:
+            _fault_in_ahead(copy, slot)
         ring.next_slot, started = (ring.next_slot + 1) % RING_SLOTS, started + 1
     for number in range(0 if copy.ends_on_stream else RING_SLOTS):
         if not _free_slot(copy, ring.slots[(ring.next_slot + number) % RING_SLOTS]):
@@ -159,13 +176,14 @@ def copy_staged(gpu: Gpu, blocks: Block, count: int, stream: int, policy: Execut
     It is complete on return; but an upload to scratch memory, or one whose policy allows it, leaves its last
     transfers on that stream. It declines if there is no memory for the ring.
     """
-    copy, nbytes, ring = local(_StagedCopy), bytes_to_deal(blocks, count), ring_for(gpu, blocks, count)
+    copy, nbytes, ring = local(_StagedCopy), bytes_to_deal(blocks, count, True), ring_for(gpu, blocks, count)
+    copy.looked_at = -1
     copy.gpu, copy.ring, copy.policy, copy.stream = gpu, ring, policy, stream
     copy.is_upload, copy.is_large = is_upload(blocks), nbytes >= HOST_TUNING.streaming_bytes
     on_gpu = side_of(blocks, DST if copy.is_upload else SRC).region
     copy.is_via_scratch = address_of(on_gpu) == address_of(OWN_MEMORY.scratch)
     copy.ends_on_stream = copy.is_upload and (copy.is_via_scratch or policy.ends_on_stream)
-    begin_feed(copy.feed, blocks, count, _load_bytes(nbytes))
+    begin_feed(copy.feed, blocks, count, _load_bytes(nbytes), True)
 
     outcome = DONE
     while outcome == DONE and has_more(copy.feed):

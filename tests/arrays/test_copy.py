@@ -44,14 +44,14 @@ def test_empty_arrays_copy_nothing(place):
 @pytest.mark.parametrize(
     ("src", "error", "message"),
     [
-        (np.zeros((2, 3), ">f8"), TypeError, "float64 but src has >f8"),
-        (np.zeros((2, 3), "i8"), TypeError, "never cast"),
+        (np.zeros((2, 3), "c8"), TypeError, "float64 but src has complex64"),
+        (np.zeros((2, 3), "i8"), TypeError, "casting='safe'"),
         (np.zeros((3, 2)), ValueError, "axis -1 has length 2 in src and 3 in dst"),
         (np.zeros((2, 2, 3)), ValueError, "cannot broadcast"),
         (np.zeros((0, 3)), ValueError, "cannot broadcast"),
-        (np.ma.zeros((2, 3)), TypeError, "filled"),
+        (np.ma.masked_all((2, 3)), TypeError, "filled"),
         (np.zeros((2, 3), object), TypeError, "references"),
-        ([1.0, 2.0, 3.0], TypeError, "'list' is not an array"),
+        ({1.0, 2.0, 3.0}, TypeError, "'set' is not an array"),
         (None, TypeError, "not an array"),
     ],
 )

@@ -155,11 +155,11 @@ def test_a_bad_pair_is_named_and_nothing_is_written():
     offload.omp_target_free(pointer, GPU)
     for to, from_, error, message in [
         (dst[200], np.ones(3), ValueError, "cannot broadcast"),
-        (dst[200], np.ones(2, "f4"), TypeError, "float32"),
+        (dst[200], np.ones(2, "i8"), TypeError, "int64"),
         (dst[200], None, TypeError, "not an array"),
         (np.broadcast_to(dst[200], 2), src[0], ValueError, "read-only"),
         (dst[200], freed, ValueError, "not in a live allocation"),
-        (dst[7], src[200], ValueError, "other source bytes"),
+        (dst[7], 2 * src[200], ValueError, "other source bytes"),
     ]:
         dsts, srcs = [*dst[:200], to, *dst[201:]], [*src[:200], from_, *src[201:]]
         with pytest.raises(error, match=rf"{message}.*pair 200|pair 200.*{message}"):

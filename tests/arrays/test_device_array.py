@@ -37,7 +37,7 @@ def test_empty_gives_the_right_kind_of_array():
         ({"kind": "shared"}, ValueError),
         ({"order": "K"}, ValueError),
         ({"device": 99}, ValueError),
-        ({"device": "cuda"}, TypeError),
+        ({"device": 0.0}, TypeError),
         ({"device": offload.omp_invalid_device}, offload.OffloadError),
     ],
 )

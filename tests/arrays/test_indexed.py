@@ -222,7 +222,7 @@ def test_bad_layers_write_nothing():
     for dsts, srcs, error, message in [
         ([dst[0], dst[1]], [src[0]], ValueError, "dst has 2 layers, but src has 1"),
         ([dst[0], dst[1]], src, TypeError, "two lists"),
-        ([dst[0], dst[1]], [src[0], src[1].astype("f4")], TypeError, r"float32.*\(layer 1\)"),
+        ([dst[0], dst[1]], [src[0], src[1].astype("i8")], TypeError, r"int64.*\(layer 1\)"),
         ([dst[0], dst[1]], [src[0], src[1, :3]], ValueError, r"src has length 3.*\(layer 1\)"),
         ([dst[0], dst[1, :, 0]], [src[0], src[1]], ValueError, r"equally many axes \(layer 1\)"),
         ([dst[0], dst[0]], [src[0], src[1]], ValueError, "destination of layer . overlaps the destination"),

@@ -78,7 +78,7 @@ def test_periodic_halos_and_a_pair_that_overlaps_itself(place):
 
 
 def test_conflicts_are_refused():
-    a, b, c = np.zeros((3, 6, 6))
+    a, b, c = np.arange(108.0).reshape(3, 6, 6)
     with pytest.raises(ValueError, match="destination of pair 1 overlaps the source of pair 0"):
         offload.plan([(c[0], a[:, 2]), (a[3], b[0])])
     for pairs in (

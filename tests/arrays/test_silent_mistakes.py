@@ -80,7 +80,7 @@ def test_memory_that_others_can_see_is_written_however_it_was_wrapped(tmp_path):
 
 
 def test_other_faults_are_reported_first():
-    with pytest.raises(TypeError, match="never cast"):
+    with pytest.raises(TypeError, match="needs casting"):
         offload.copy(np.zeros(3, "f4"), np.zeros(3))
     with pytest.raises(ValueError, match="broadcast"):
         offload.Queue(-1).copy(np.zeros(3), np.zeros(4))

@@ -323,7 +323,7 @@ class FakeCuda(MemoryCalls, GraphCalls):
         require(context is self._context(), INVALID_HANDLE)
         require(0 < x < 2**31 and 0 < y < 2**16 and 0 < threads <= 1024 and z == threads_y == threads_z == 1)
         parameter = ctypes.string_at(
-            ctypes.c_int64.from_address(parameters).value, kernels.KERNELS[name].parameter_bytes
+            ctypes.c_int64.from_address(parameters).value, kernels.named(name).parameter_bytes
         )
 
         def run():

@@ -2,25 +2,56 @@
 
 import ctypes
 import functools
+import re
 
 import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
+from offload.conversion.formats import FORMATS
+from offload.conversion.table import conversion_for
+from offload.transfer.layouts import Layout
 from offload_plugins.nvptx import kernels
+from offload_plugins.nvptx.kernels.axes import UNITS
 from offload_plugins.nvptx.kernels.emitter import I64, Emitter, Value
 
-KERNELS = {
-    k.name: k
-    for k in (
-        kernels.ROWS_KERNEL,
-        *kernels.TRICKLE_KERNELS.values(),
-        kernels.FILL_KERNEL,
-        *kernels.SINGLE_BLOCK_KERNELS.values(),
-        *kernels.OPTIONAL_KERNELS,
+BYTEWISE = [
+    kernels.ROWS_KERNEL,
+    *kernels.TRICKLE_KERNELS.values(),
+    kernels.FILL_KERNEL,
+    *kernels.SINGLE_BLOCK_KERNELS.values(),
+    *(
+        kernel
+        for bits in range(len(UNITS))
+        for kernel in kernels.group_at(kernels.transposing_group(Layout(), bits))
+    ),
+    *kernels.group_at(kernels.page_group(Layout())),
+]
+
+
+def converting(dst, src):
+    """All the kernels of the Conversion between the formats with these names."""
+    formats = (
+        FORMATS[name.removeprefix("swapped_")].swapped(name.startswith("swapped_")) for name in (dst, src)
     )
-}
+    layout = Layout(conversion=conversion_for(*formats))
+    groups = (
+        kernels.converting_rows_kernel(layout),
+        kernels.page_group(layout),
+        kernels.transposing_group(layout, 0),
+    )
+    return [kernel for first in groups for kernel in kernels.group_at(first)]
+
+
+@functools.cache
+def named(name):
+    formats = re.fullmatch(r"[a-z]+(?:_[\dx]+)*_(\w+)_to_(\w+)", name)
+    return next(
+        each for each in (converting(formats[2], formats[1]) if formats else BYTEWISE) if each.name == name
+    )
+
+
 _READ, _WRITE = 1, 2
 _BYTES = ir.IntType(8).as_pointer()
 
@@ -80,7 +111,7 @@ class _CpuEmitter(Emitter):
 def _compile(name):
     module = ir.Module()
     module.triple = binding.get_process_triple()
-    _CpuEmitter(module, KERNELS[name])
+    _CpuEmitter(module, named(name))
     machine = binding.Target.from_triple(module.triple).create_target_machine(opt=0, jit=True)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
     engine.finalize_object()
@@ -91,7 +122,7 @@ def _compile(name):
 
 def run(name, parameter, blocks_x, blocks_y, threads, regions):
     """Returns how many accesses a GPU would have faulted on."""
-    shared_bytes = KERNELS[name].shared_bytes
+    shared_bytes = named(name).shared_bytes
     scratch = np.zeros(shared_bytes + 64, np.uint8)
     sink = (scratch.ctypes.data + 16) & -16
     state = np.concatenate([[0, sink + 16, shared_bytes, sink, len(regions)], regions.ravel()])

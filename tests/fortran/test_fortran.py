@@ -146,7 +146,7 @@ def test_a_bad_assignment_changes_nothing():
     left, unallocated = Descriptor.allocatable("i4", 2, GPU), Descriptor.allocatable("i4", 2, GPU)
     assign(left, GRID)
     for kind, message, bad_call in [
-        (TypeError, "never cast", lambda: assign(left, GRID[:2].astype("f4"))),
+        (TypeError, "convert one first", lambda: assign(left, GRID[:2].astype("f4"))),
         (ValueError, "counts must be equal", lambda: assign(left, GRID[:1], realloc=False)),
         (ValueError, "counts must be equal", lambda: assign(left, GRID[0])),
         (ValueError, "counts must be equal", lambda: assign(left.section(1, None), GRID[:2], truncate=True)),

@@ -86,8 +86,6 @@ def test_types_that_numpy_lacks(tensor, torch):
         offload.copy(back, array)
         assert (back[0].float() == 1.5).all()
         assert torch.equal(back[1:].float(), src[1:].float())
-        with pytest.raises(TypeError, match="view the array as integers"):
-            offload.to_host(array)
     with pytest.raises(TypeError, match="float16 but src has bfloat16"):
         offload.copy(tensor.half(), tensor.bfloat16())
 
@@ -118,7 +116,7 @@ def test_every_type_of_tensor_copies_to_tensors_and_arrays(name, tensor, torch):
     result = np.zeros((10, 6), name)
     offload.copy(result, src.T)
     assert np.array_equal(result, GRID.T.astype(name))
-    with pytest.raises(TypeError, match="never cast"):
+    with pytest.raises(TypeError, match="no `casting` converts"):
         offload.copy(dst, torch.empty_like(src, dtype=torch.uint4))
 
 

@@ -8,13 +8,19 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from fake_cuda.kernels import KERNELS
+from fake_cuda.kernels import BYTEWISE, converting
 
 from offload_plugins.nvptx.kernels.axes import THREADS
 from offload_plugins.nvptx.kernels.channels import CHANNEL_WORD
 from offload_plugins.nvptx.kernels.emitter import Kernel, to_ptx
 from offload_plugins.nvptx.kernels.rows import SKEWED, SKEWED_WORD
 
+CONVERTING = [
+    *converting("bfloat16", "float32"),
+    *converting("float32", "uint8"),
+    *converting("complex128", "swapped_float16")[:5],
+]
+KERNELS = {kernel.name: kernel for kernel in BYTEWISE + CONVERTING}
 every_kernel = pytest.mark.parametrize("name", KERNELS)
 
 
@@ -64,7 +70,7 @@ def test_threads_and_thread_blocks_get_their_own_numbers():
 def test_a_kernel_reads_the_dimensions_that_it_is_launched_with(name):
     expected = (
         {"%tid.x", "%ctaid.x", "%ctaid.y"}
-        if name == "rows" or name.startswith("pages")
+        if re.match("rows$|rows_[a-z]|pages", name)
         else {"%tid.x", "%ctaid.x"}
     )
     assert set(re.findall(r"%n?(?:tid|ctaid)\.[xyz]", ptx_of(name))) == expected
@@ -107,7 +113,7 @@ def test_every_thread_passes_one_barrier_between_storing_a_tile_and_reading_it(n
     assert ptx_of(name).count("bar.sync") == 1  # threads must not wait at different ones
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if "_" in name])
+@pytest.mark.parametrize("name", [kernel.name for kernel in BYTEWISE if "_" in kernel.name])
 def test_accesses_are_as_wide_as_the_kernels_unit(name):
     unit = CHANNEL_WORD if name.startswith(("pixels", "planes")) else int(name.split("_")[1])
     accesses = re.findall(r"(?:ld|st)\.(?:global|shared)(?:\.nc|\.cs)?(?:\.v(\d))?\.[bsu](\d+)", ptx_of(name))

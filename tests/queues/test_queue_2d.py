@@ -173,7 +173,7 @@ def test_bad_arguments_raise_at_once_and_queue_nothing(place):
             with pytest.raises(ValueError, match=message):
                 bad_call()
         for message, bad_call in [
-            ("never cast", lambda: queue.copy2d(src=host.view("i1"), dst=dst, **sizes)),
+            ("convert one first", lambda: queue.copy2d(src=host.view("i1"), dst=dst, **sizes)),
             ("pass `dtype`", lambda: queue.copy2d(src=host.ctypes.data, dst=memory.address, **sizes)),
             ("has no size", lambda: queue.fill2d(memory.address, 8, 1, 4, 1)),
             ("integer", lambda: queue.memset2d(dst, 8.0, 1, 4, 1)),

@@ -79,7 +79,7 @@ def test_chunks_tile_their_block_and_leave_it_as_it_was(limit):
 def test_two_legs_through_a_buffer_make_the_whole_copy():
     buffer, region, pack, unpack = 2**60, Region(), BlockBuilder(), BlockBuilder()
     for builder in random_blocks():
-        via_buffer(pack, unpack, builder.block, region, buffer)
+        via_buffer(pack, unpack, builder.block, region, buffer, DST)
         packed = dict(moves(pack.block))
         assert list(packed) == list(range(buffer, buffer + packed_size(builder.layout)))
         assert [(dst, packed[src]) for dst, src in moves(unpack.block)] == moves(builder.block)

@@ -14,6 +14,7 @@ from typing import Any
 from llvmlite import binding, ir
 
 from offload.native.numba_internals import cgutils, global_compiler_lock
+from offload.native.vectors import Vector
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 _TRIPLE = "nvptx64-nvidia-cuda"
@@ -135,7 +136,12 @@ def _unit_type(unit: int) -> Any:
     return ir.VectorType(I64, 2) if unit == 16 else ir.IntType(8 * unit)
 
 
+def _size_of(kind: Any) -> int:
+    return int(kind.count * _size_of(kind.element) if isinstance(kind, ir.VectorType) else kind.width // 8)
+
+
 class Emitter(abc.ABC):
+    has_half = False  # whether float16 has instructions of its own
     builder: Any
     parameter_bytes: Any
     thread: Value
@@ -164,17 +170,31 @@ class Emitter(abc.ABC):
     def select(self, condition: Value, if_true: Value | int, if_false: Value | int) -> Value:
         return Value(self.builder, self.builder.select(condition.ir, unwrap(if_true), unwrap(if_false)))
 
+    def _as_items(self, word: Value, unit: int) -> Any:
+        return self.builder.bitcast(
+            word.ir, ir.VectorType(ir.IntType(8 * unit), _size_of(word.ir.type) // unit)
+        )
+
+    def _as_unit(self, items: Any) -> Value:
+        return Value(self.builder, self.builder.bitcast(items, _unit_type(_size_of(items.type))))
+
     def split(self, word: Value, unit: int) -> list[Value]:
-        """The items of a unit of 16 bytes."""
-        items = self.builder.bitcast(word.ir, ir.VectorType(ir.IntType(8 * unit), 16 // unit))
-        return [Value(self.builder, self.builder.extract_element(items, I32(n))) for n in range(16 // unit)]
+        """The items of a wider unit."""
+        items = self._as_items(word, unit)
+        return [
+            Value(self.builder, self.builder.extract_element(items, I32(n))) for n in range(items.type.count)
+        ]
 
     def assemble(self, items: list[Value]) -> Value:
-        """Items of one size as a unit of 16 bytes."""
+        """Items of one size as a wider unit."""
         word = ir.Constant(ir.VectorType(items[0].ir.type, len(items)), ir.Undefined)
         for number, item in enumerate(items):
             word = self.builder.insert_element(word, item.ir, I32(number))
-        return Value(self.builder, self.builder.bitcast(word, _unit_type(16)))
+        return self._as_unit(word)
+
+    def compute(self, function: Callable[[Vector], Vector], word: Value) -> Value:
+        """The unit that `function` makes of this one's bytes."""
+        return self._as_unit(function(Vector(self.builder, self._as_items(word, 1))).ir)
 
     def _typed(self, address: Value, unit: int, is_shared: bool) -> Any:
         pointer = self.pointer(address, unit, is_shared)
@@ -211,14 +231,22 @@ class Emitter(abc.ABC):
         return Value(self.builder, self.builder.extract_value(outcome, 0))
 
     def store(
-        self, address: Value, unit: int, value: Value, *, only_if: Value, is_shared: bool = False
+        self,
+        address: Value,
+        unit: int,
+        value: Value,
+        *,
+        only_if: Value | None = None,
+        is_shared: bool = False,
     ) -> None:
-        with self.when(only_if):
+        with contextlib.nullcontext() if only_if is None else self.when(only_if):
             self.builder.store(value.ir, self._typed(address, unit, is_shared), align=unit)
 
 
 class GpuEmitter(Emitter):
     """Adds one kernel to a module."""
+
+    has_half = True
 
     def __init__(self, module: Any, kernel: Kernel) -> None:
         words = ir.ArrayType(I64, kernel.parameter_bytes // 8)

@@ -11,8 +11,9 @@ from offload.native import Struct, Word, size_of
 from offload.transfer.layouts import DST, SRC
 from offload.transfer.position_sets import SCRAMBLER
 
-from .axes import THREADS, UNITS, GridAxes, GridAxis, divide, unravel
+from .axes import THREADS, GridAxes, GridAxis, divide, unravel
 from .emitter import Emitter, Kernel, Value, Variable
+from .moves import Formats, kernel_name, move_of
 from .rows import SKEWED, Step, move_skewed, move_units
 
 PARAMETER_BYTES = 2 << 10  # the launch would take a microsecond longer with the most that is allowed
@@ -121,7 +122,7 @@ def _find_pages(k: Emitter, launch: Any, first: Value) -> list[_Page]:
     return pages
 
 
-def _copy_pages(k: Emitter, *, unit: int) -> None:
+def _copy_pages(k: Emitter, *, unit: int, formats: Formats) -> None:
     launch, thread = k.parameter(PagedLaunch), k.thread_block_x * THREADS + k.thread
     with k.when(thread < launch.threads):
         layer, has_gate = k.parameter(Layer, launch.layers_at)[k.thread_block_y], ~launch.gate.is_same(0)
@@ -141,7 +142,7 @@ def _copy_pages(k: Emitter, *, unit: int) -> None:
         if unit == SKEWED:
             move_skewed(k, steps, divide(thread, launch.axes[0])[1], launch.width)
         else:
-            move_units(k, steps, unit)
+            move_units(k, steps, move_of(unit, formats))
         # Of all the threads that share a page, the first in each of its rows will do. This crosses the bus.
         with k.when(~launch.report.is_same(0) & divide(thread, launch.inner)[1].equals(0)):
             k.store(launch.report, 8, launch.ticket, only_if=is_barred & thread.equals(0))
@@ -181,11 +182,18 @@ def _check_pages(k: Emitter) -> None:
                 )
 
 
-PAGE_UNITS = (SKEWED, *UNITS)
-PAGE_KERNELS = [
-    Kernel("check", _check_pages, parameter_bytes=AXES_AT + 2 * size_of(Column)),
-    *(
-        Kernel(f"pages_{unit}", functools.partial(_copy_pages, unit=unit), parameter_bytes=PARAMETER_BYTES)
-        for unit in PAGE_UNITS
-    ),
-]
+_CHECK_KERNEL = Kernel("check", _check_pages, parameter_bytes=AXES_AT + 2 * size_of(Column))
+
+
+def page_kernels(units: tuple[int, ...], formats: Formats) -> list[Kernel]:
+    return [
+        _CHECK_KERNEL,
+        *(
+            Kernel(
+                kernel_name(f"pages_{unit}", formats),
+                functools.partial(_copy_pages, unit=unit, formats=formats),
+                parameter_bytes=PARAMETER_BYTES,
+            )
+            for unit in units
+        ),
+    ]

@@ -9,9 +9,11 @@ from offload.native import Struct, helper
 
 from .axes import THREADS, UNITS, GridAxes, GridAxis, divide, unravel
 from .emitter import Emitter, Kernel, Value
+from .moves import UNALIGNED_ITEM, Formats, Move, kernel_name, move_of
 
 SKEWED = 0  # in place of a unit: wide rows at any alignment, moved as aligned words
 SKEWED_WORD = 8
+ROW_UNITS = (SKEWED, *UNITS)
 FILL_WORD = 16
 LONGEST_PATTERN = 256
 
@@ -19,7 +21,9 @@ LONGEST_PATTERN = 256
 @helper
 def most_repeats(unit: int) -> int:
     """A thread moves several units, to spread the cost of finding its place and keep loads in flight."""
-    if unit == SKEWED or unit == 16:
+    if unit == UNALIGNED_ITEM:  # each of its bytes takes a register
+        return 1
+    if unit == SKEWED or unit >= 16:
         return 4
     return 8 if unit >= 4 else 16
 
@@ -84,10 +88,10 @@ def _steps(k: Emitter, shape: Any, unit: int, rest: Value, dst: Value, src: Valu
     return [Step(dst + n * dst_step, src + n * src_step, count > n) for n in range(most_repeats(unit))]
 
 
-def move_units(k: Emitter, steps: list[Step], unit: int) -> None:
-    values = [k.load(step.src, unit, only_if=step.exists) for step in steps]
+def move_units(k: Emitter, steps: list[Step], move: Move) -> None:
+    values = [move.load(k, step.src, step.exists) for step in steps]
     for step, value in zip(steps, values, strict=True):
-        k.store(step.dst, unit, value, only_if=step.exists)
+        move.store(k, step.dst, value, step.exists)
 
 
 def _splice(k: Emitter, low: Value, high: Value, skew: Value) -> Value:
@@ -114,30 +118,33 @@ def move_skewed(k: Emitter, steps: list[Step], word_number: Value, width: Value)
         with k.when(step.exists & ~is_whole):
             offsets = [start + byte for byte in range(size)]
             edge = [Step(step.dst + at, step.src + at, (at >= 0) & (at < width)) for at in offsets]
-            move_units(k, edge, 1)
+            move_units(k, edge, move_of(1))
 
 
-def _move(k: Emitter, shape: Any, unit: int, thread: Value, place: tuple[Value, Value, Value]) -> None:
+def _move(
+    k: Emitter,
+    shape: Any,
+    unit: int,
+    thread: Value,
+    place: tuple[Value, Value, Value],
+    formats: Formats = None,
+) -> None:
     steps = _steps(k, shape, unit, *place)
     if unit == SKEWED:
         move_skewed(k, steps, divide(thread, shape.axes[0])[1], shape.width)
     else:
-        move_units(k, steps, unit)
+        move_units(k, steps, move_of(unit, formats))
 
 
-def _move_any_unit(k: Emitter, shape: Any, thread: Value, dst: Value, src: Value) -> None:
-    place = unravel(k, shape, thread, dst, src)
-    for unit in (SKEWED, *UNITS):
-        with k.when(shape.unit.equals(unit)):
-            _move(k, shape, unit, thread, place)
-
-
-def _copy_blocks(k: Emitter) -> None:
+def _copy_blocks(k: Emitter, *, units: tuple[int, ...], formats: Formats) -> None:
     block = k.parameter(RowBlock, k.parameter(RowTable).blocks_at)[k.thread_block_y]
     shape = k.parameter(RowShape, block.shape_at)
     thread = k.thread_block_x * THREADS + k.thread
     with k.when(thread < shape.threads):
-        _move_any_unit(k, shape, thread, block.dst, block.src)
+        place = unravel(k, shape, thread, block.dst, block.src)
+        for unit in units:
+            with k.when(shape.unit.equals(unit)):
+                _move(k, shape, unit, thread, place, formats)
 
 
 def _copy_share(k: Emitter, unit: int, thread_block: Value) -> None:
@@ -180,7 +187,12 @@ def _fill(k: Emitter) -> None:
                     k.store(step.dst + at, 1, value, only_if=(at >= 0) & (at < shape.width))
 
 
-ROWS_KERNEL = Kernel("rows", _copy_blocks, parameter_bytes=ctypes.sizeof(RowTable))
+def rows_kernel(units: tuple[int, ...], formats: Formats) -> Kernel:
+    body = functools.partial(_copy_blocks, units=units, formats=formats)
+    return Kernel(kernel_name("rows", formats), body, parameter_bytes=ctypes.sizeof(RowTable))
+
+
+ROWS_KERNEL = rows_kernel(ROW_UNITS, None)
 FILL_KERNEL = Kernel("fill", _fill, parameter_bytes=ctypes.sizeof(FillBlock))
 
 # These need half the registers of `rows`, and their short parameter saves a microsecond at launch.
@@ -188,7 +200,7 @@ SINGLE_BLOCK_BYTES = 512
 SINGLE_BLOCK_KERNELS, TRICKLE_KERNELS = (
     {
         unit: Kernel(f"{name}_{unit}", functools.partial(body, unit=unit), parameter_bytes=SINGLE_BLOCK_BYTES)
-        for unit in (SKEWED, *UNITS)
+        for unit in ROW_UNITS
     }
     for name, body in (("rows", _copy_single_block), ("trickle", _trickle))
 )

@@ -1,14 +1,14 @@
 """Kernels that transpose through shared memory, so that both their reads and their writes are coalesced."""
 
 import ctypes
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from offload.native import Struct, helper
 
-from .axes import THREADS, UNITS, GridAxes, GridAxis, divide, unravel
+from .axes import THREADS, GridAxes, GridAxis, divide, unravel
 from .emitter import Emitter, Kernel, Value
+from .moves import Move, kernel_name
 
 
 class TileShape(Struct):
@@ -24,9 +24,14 @@ class TileShape(Struct):
 
 @dataclass(frozen=True)
 class _Tile:
-    unit: int
+    item: Move
     along: int
     across: int
+
+    @property
+    def unit(self) -> int:
+        """Shared memory holds the source's items."""
+        return self.item.src_bytes
 
     @property
     def pitch(self) -> int:
@@ -59,20 +64,25 @@ class _Tile:
                 address += across_step * across_stride
             first += along_step * along_stride
 
-    def move(self, k: Emitter, *, is_reading: bool) -> None:
-        items = list(self._items(k, is_reading))
-        values = [
-            k.load(address if is_reading else shared, self.unit, only_if=inside, is_shared=not is_reading)
-            for address, shared, inside in items
-        ]
-        for (address, shared, inside), value in zip(items, values, strict=True):
-            k.store(shared if is_reading else address, self.unit, value, only_if=inside, is_shared=is_reading)
+    def read(self, k: Emitter) -> None:
+        items = list(self._items(k, True))
+        values = [self.item.load(k, address, inside) for address, _, inside in items]
+        for (_, shared, inside), value in zip(items, values, strict=True):
+            k.store(shared, self.unit, value, only_if=inside, is_shared=True)
+
+    def write(self, k: Emitter) -> None:
+        items = list(self._items(k, False))
+        values = [k.load(shared, self.unit, only_if=inside, is_shared=True) for _, shared, inside in items]
+        for (address, _, inside), value in zip(items, values, strict=True):
+            self.item.store(k, address, value, inside)
 
     def kernel(self) -> Kernel:
-        phases = tuple(functools.partial(self.move, is_reading=is_reading) for is_reading in (True, False))
-        name = f"tiles_{self.unit}_{self.along}x{self.across}"
         return Kernel(
-            name, *phases, parameter_bytes=ctypes.sizeof(TileShape), shared_bytes=self.along * self.pitch
+            kernel_name(f"tiles_{self.unit}_{self.along}x{self.across}", self.item.formats),
+            self.read,
+            self.write,
+            parameter_bytes=ctypes.sizeof(TileShape),
+            shared_bytes=self.along * self.pitch,
         )
 
 
@@ -92,10 +102,6 @@ def tile_along(unit: int, form: int) -> int:
     return 4 << 2 * form if form < 2 else tile_items(unit) // (4 << 2 * (4 - form))
 
 
-TILE_KERNELS = {
-    unit: [
-        _Tile(unit, tile_along(unit, form), tile_items(unit) // tile_along(unit, form)).kernel()
-        for form in range(TILE_FORMS)
-    ]
-    for unit in UNITS
-}
+def tile_kernels(item: Move) -> list[Kernel]:
+    lengths = [tile_along(item.wider_bytes, form) for form in range(TILE_FORMS)]
+    return [_Tile(item, along, tile_items(item.wider_bytes) // along).kernel() for along in lengths]

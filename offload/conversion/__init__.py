@@ -1,0 +1,1 @@
+"""What converting an item means: number formats, the casting rules, and the arithmetic."""
