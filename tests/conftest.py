@@ -73,7 +73,14 @@ def tiny_thresholds():
     }
     with (
         machine.overridden(TUNING, **gpu, small_flat_bytes=0),
-        machine.overridden(HOST_TUNING, work_per_thread=256, cached_work=0, streaming_bytes=0),
+        machine.overridden(
+            HOST_TUNING,
+            work_per_thread=256,
+            cached_work=0,
+            streaming_bytes=0,
+            gathered_piece=4096,
+            smallest_transposed_piece=0,
+        ),
     ):
         yield
 

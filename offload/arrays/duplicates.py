@@ -16,10 +16,11 @@ from ..device.contract import DEVICE_MEMORY
 from ..device.registry import DeviceLike, Target
 from ..dispatch.submission import BLOCKING
 from ..interop.casting import EXACT, UNSAFE, format_of
-from ..interop.dtypes import ItemType, item_type
+from ..interop.dtypes import ItemType, item_type, refuse_objects
 from ..interop.libraries import check_library
 from ..interop.operand import geometry_like, operand_of
-from ..interop.readers import describe, is_array, is_dataset
+from ..interop.readers import DatasetError, describe, is_array, is_dataset
+from ..interop.sources import describe_source
 from ..interop.views import Form, form_of
 from ..transfer.blocks import HOST
 from .creation import Recipe, check_order, form_of_any, new_array, type_like
@@ -34,6 +35,9 @@ _SLAB_BYTES = 16 << 20
 _ALIGNMENT = 256  # that of the driver's own allocations
 
 Path = tuple[Any, ...]  # of keys
+Shape = tuple[int, ...]
+
+_recipe_of = functools.partial(tuple.__new__, Recipe)  # twice as quick as calling the class
 
 
 @functools.lru_cache(maxsize=64)
@@ -57,26 +61,34 @@ class _Request:
         check_order(operation, order)
         self.order = order
 
-    def recipe(self, form: Form, is_in_mapping: bool = False) -> Recipe:
-        _, _, shape, strides, itemsize, own = form
+    def recipe(
+        self, shape: Shape, strides: Shape, itemsize: int, own: ItemType, is_in_mapping: bool = False
+    ) -> Recipe:
         dtype = self.dtype
         if dtype is None or (is_in_mapping and _would_be_rounded(own, dtype)):
-            dtype = type_like(own, self.xp)
+            dtype = type_like(own, self.xp) if self.xp else own
         geometry = geometry_like(shape, strides, itemsize, dtype.itemsize, self.order)
-        return Recipe(self.target, geometry, dtype, DEVICE_MEMORY, self.xp)
+        return _recipe_of((self.target, geometry, dtype, DEVICE_MEMORY, self.xp))
+
+
+_known_request = functools.cache(_Request)  # for a call with no options, whose time the checks would add to
 
 
 def _duplicate(request: _Request, a: Any) -> Any:
     operation = request.operation
-    source, form = (a, plain) if (plain := form_of(a)) else form_of_any(operation, a)
-    recipe = request.recipe(form)
-    duplicate = new_array(operation, recipe)
-    if not plain and is_dataset(a):
+    try:
+        source = a if type(a) is np.ndarray else describe_source(operation, a, None, UNSAFE)
+    except DatasetError:
+        duplicate = new_array(operation, request.recipe(*form_of_any(operation, a)[1][2:]))
         copy_with_dataset(operation, duplicate, a, UNSAFE)
-    elif recipe.dtype is form[-1]:  # a record's gaps too, which makes it one flat copy
-        copy_bytes(operation, describe(duplicate), describe(source))
+        return duplicate
+    refuse_objects(operation, source.dtype)
+    recipe = request.recipe(source.shape, source.strides, source.itemsize, source.dtype)
+    duplicate = new_array(operation, recipe)
+    if recipe.dtype is source.dtype:  # a record's gaps too, which makes it one flat copy
+        copy_bytes(operation, describe(duplicate), source)
     else:
-        copy_items(operation, describe(duplicate), describe(source), BLOCKING, False, UNSAFE)
+        copy_items(operation, describe(duplicate), source, BLOCKING, False, UNSAFE)
     return duplicate
 
 
@@ -143,7 +155,7 @@ class _MappingCopy:
 
     def make(self) -> dict[Any, Any]:
         request, operation = self._request, self._request.operation
-        recipes = [request.recipe(form, True) for form in self._sources]
+        recipes = [request.recipe(*form[2:], True) for form in self._sources]
         if request.xp or request.target.number == HOST:
             arrays = [new_array(operation, recipe) for recipe in recipes]
         else:
@@ -158,7 +170,10 @@ class _MappingCopy:
         return self._result
 
 
-def _copy_as(request: _Request, a: Any) -> Any:
+def _copy_to(operation: str, target: Target, a: Any, dtype: Any, order: str | None, xp: Any) -> Any:
+    request = (_known_request if dtype is order is xp is None else _Request)(
+        operation, target, dtype, order, xp
+    )
     if type(a) is not np.ndarray and isinstance(a, Mapping):
         return _MappingCopy(request, a).make()
     return _duplicate(request, a)
@@ -181,9 +196,9 @@ def to_device(
     pass through, and arrays that are the same view of the same memory stay one array. There, integers that a
     float `dtype` would round keep their type.
     """
-    return _copy_as(_Request("to_device", registry.target(device), dtype, order, xp), a)
+    return _copy_to("to_device", registry.target(device), a, dtype, order, xp)
 
 
 def to_host(a: Any, *, dtype: Any = None, order: str | None = None, xp: ModuleType | None = None) -> Any:
     """`to_device`, with the host as the device."""
-    return _copy_as(_Request("to_host", registry.host(), dtype, order, xp), a)
+    return _copy_to("to_host", registry.host(), a, dtype, order, xp)

@@ -53,12 +53,11 @@ def _advise_rows(block: Block, budget: int) -> int:
 
 @helper
 def may_repay_advice(blocks: Block, count: int) -> bool:
-    """A test that costs a small copy next to nothing."""
-    source = blocks.src.region
+    """Whether the source is so large, or spread so wide, that the 0.1 us of a look does not count."""
+    source, least = blocks.src.region, HOST_TUNING.advised_bytes
+    spread = (source.span.last - source.span.first) // least
     return (
-        source.span.last - source.span.first >= HOST_TUNING.advised_span
-        and is_ordinary(source)
-        and count * byte_count(blocks.layout) >= HOST_TUNING.advised_bytes
+        spread > 0 and is_ordinary(source) and count * byte_count(blocks.layout) * min(spread, 256) >= least
     )
 
 

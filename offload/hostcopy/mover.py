@@ -75,7 +75,7 @@ def _copy_in_tiles(dst: int, src: int, plane: Plane) -> None:
 def move_chunk(chunk: BlockBuilder, streaming: bool, is_woven: bool) -> None:
     """Copy on this thread. It reorders the chunk's axes. If `streaming`, a `fence` must follow."""
     if converts(chunk.block):
-        call(CONVERTER.convert_chunk, chunk, streaming)
+        call(CONVERTER.convert_chunk, chunk, streaming, is_woven)
         return
     if is_paged(chunk.block) and PAGE_LOOPS.try_copy and call(PAGE_LOOPS.try_copy, chunk):
         return
@@ -142,6 +142,7 @@ def _split_for(split: Split, job: _Job, block: Block) -> int:
     """Returns the number of pieces. Of n pieces, each takes every nth chunk; mostly that is just one."""
     pieces = ceil_div(_work_of(block), job.work_per_piece)
     limit = ceil_div(byte_count(block.layout), pieces) + 63
+    limit = max(limit, HOST_TUNING.smallest_transposed_piece if cross_axis(block, SRC) else 0)
     is_woven = 0 < job.strand_bytes < limit
     plan_split(split, block, DST, job.strand_bytes if is_woven else limit)
     return min(pieces, split.count) if is_woven else split.count

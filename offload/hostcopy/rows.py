@@ -130,7 +130,7 @@ def _pick_rows(dst: int, src: int, plane: Plane) -> None:
 
 
 @helper
-def _ahead(distance: int, pitch: int, width: int) -> int:
+def prefetch_distance(distance: int, pitch: int, width: int) -> int:
     """How far ahead to prefetch: along the row if it is long, else some rows on."""
     return distance if width > 2 * distance else (1 + distance // width) * pitch
 
@@ -160,8 +160,8 @@ def _copy_long_rows(dst: int, src: int, plane: Plane) -> None:
     width, inner, outer = plane.width, plane.inner, plane.outer
     streams = plane.streaming and width >= HOST_TUNING.streaming_width
     dst_ahead, src_ahead = (
-        _ahead(plane.write_ahead, inner.dst_stride, width),
-        _ahead(HOST_TUNING.prefetch_bytes, inner.src_stride, width),
+        prefetch_distance(plane.write_ahead, inner.dst_stride, width),
+        prefetch_distance(HOST_TUNING.prefetch_bytes, inner.src_stride, width),
     )
     for line in range(outer.extent):
         to, start = dst + line * outer.dst_stride, src + line * outer.src_stride

@@ -13,11 +13,12 @@ class _HostTuning(Struct):
     page_gap: int = 24  # the work of finding a listed row, which may or may not be cached
     contended_span: int = 2 * MiB  # short rows that are scattered within it are left to one thread
     largest_piece: int = 1 * MiB  # a transposing piece must fit in the second-level cache
+    smallest_transposed_piece: int = 64 * KiB  # less has too few rows for a tile
 
     # Stores that bypass the cache double the speed of large blocks, and slow down those that would fit.
     streaming_bytes: int = 24 * MiB
     streaming_width: int = 256
-    converted_streaming_width: int = 512
+    streaming_items: int = 512  # in a row that is converted
 
     libc_width: int = 1024  # for rows this wide, memcpy is as quick as our prefetching loop
     prefetch_bytes: int = 2048
@@ -32,10 +33,10 @@ class _HostTuning(Struct):
     rows_in_a_small_page: int = 16
     tile_side: int = 64  # items
     smallest_tile: int = 256  # items; a smaller plane is copied whole
+    gathered_piece: int = 128 * KiB  # of short rows that are about to be converted
 
     # Page faults.
-    advised_span: int = 256 * KiB  # a smaller source comes from a disk in one or two reads anyway
-    advised_bytes: int = 8 * KiB  # a smaller copy would notice the 50 ns that it takes to look
+    advised_bytes: int = 256 * KiB  # fewer adjacent bytes come from a disk in one or two reads anyway
     disk_nanoseconds: int = 30_000  # mapping pages that are cached takes less
     advised_gap: int = 16 * KiB  # reading it costs less than another request
     most_advised: int = 2048 * MiB  # more might push its own start out of the cache

@@ -54,7 +54,7 @@ def _adapts(src: Any, dtype: ItemType) -> bool:
 def describe_source(operation: str, src: Any, dtype: ItemType | None, casting: str) -> Described:
     """`dtype` is the destination's, if that is known. The result may be a copy, so it serves only once."""
     try:
-        return describe(without_mask(src))
+        return describe(without_mask(src) if isinstance(src, np.ndarray) else src)
     except NotAnArrayError:
         if is_dataset(src):
             raise

@@ -16,7 +16,6 @@ from .primitives import I32, I64, pointer
 _FLOATS = {16: ir.HalfType(), 32: ir.FloatType(), 64: ir.DoubleType()}
 _FLOAT_BITS = {kind: bits for bits, kind in _FLOATS.items()}
 _LINE = 64  # bytes in a cache line
-_PREFETCH_BYTES = 2048
 _never_freed: list[object] = []
 
 
@@ -119,7 +118,10 @@ def host_has_half_floats() -> bool:
 def _emit_loop(
     function: Any, step: Callable[[Vector], Vector], count: int, sizes: tuple[int, int], is_streaming: bool
 ) -> None:
-    builder, (dst, src, length) = ir.IRBuilder(function.append_basic_block()), function.args
+    builder, (dst, src, length, dst_ahead, src_ahead) = (
+        ir.IRBuilder(function.append_basic_block()),
+        function.args,
+    )
     dst_size, src_size = sizes
     with cgutils.for_range_slice(builder, I64(0), length, I64(count)) as (index, _):
         last = builder.sub(length, I64(count))
@@ -129,9 +131,9 @@ def _emit_loop(
             for address, size in ((dst, dst_size), (src, src_size))
         )
         for offset in range(0, count * src_size, _LINE):
-            emit_prefetch(builder, builder.add(start, I64(_PREFETCH_BYTES + offset)), False)
+            emit_prefetch(builder, builder.add(builder.add(start, src_ahead), I64(offset)), False)
         for offset in range(0, 0 if is_streaming else count * dst_size, _LINE):
-            emit_prefetch(builder, builder.add(to, I64(_PREFETCH_BYTES + offset)), True)
+            emit_prefetch(builder, builder.add(builder.add(to, dst_ahead), I64(offset)), True)
         loaded = builder.load(
             pointer(builder, start, ir.VectorType(ir.IntType(8), count * src_size)), align=1
         )
@@ -147,15 +149,16 @@ def _emit_loop(
 def compile_loops(
     name: str, step: Callable[[Vector], Vector], count: int, sizes: tuple[int, int]
 ) -> list[int]:
-    """The addresses of two functions of `(dst, src, length)`, for items of these sizes in dst and src.
+    """The addresses of two loops over items that have these sizes in dst and in src.
 
-    `step` turns the bytes of `count` items into the result's. A length is at least `count`, since the last
-    step overlaps the one before. The second function stores past the cache, and takes only whole cache lines.
+    They take `(dst, src, length, dst_ahead, src_ahead)`, of which the last two say how far ahead to prefetch.
+    `step` turns the bytes of `count` items into the result's. A length is 0 or at least `count`, since the
+    last step overlaps the one before. The second loop stores whole cache lines past the cache.
     """
     library = cpu_target.target_context.codegen().create_library(name)
     module, symbols = library.create_ir_module(name), [f"offload.{name}", f"offload.{name}.streaming"]
     for is_streaming, symbol in enumerate(symbols):
-        function = ir.Function(module, ir.FunctionType(I64, [I64] * 3), symbol)
+        function = ir.Function(module, ir.FunctionType(I64, [I64] * 5), symbol)
         _emit_loop(function, step, count, sizes, bool(is_streaming))
     library.add_ir_module(module)
     _never_freed.append(library)

@@ -99,7 +99,7 @@ def test_transposes_of_every_form(place, dst_type, src_type, shape, tiny_thresho
 @pytest.mark.parametrize(("dst_type", "src_type"), PAIRS)
 def test_streamed_rows_of_every_length_and_alignment(dst_type, src_type, tiny_thresholds):
     _, src, values = mirrored_array("host", (700,), src_type)
-    for offset, length in itertools.product(range(0, 70, 3), (512, 527, 576, 700)):
+    for offset, length in itertools.product(range(0, 70, 3), (512, 527, 577, 700)):
         memory = Mirrored("host", 6000)
         dst, expected = memory.views(length, dst_type, offset)
         offload.copy(dst, src[:length], casting="unsafe")

@@ -75,7 +75,7 @@ def test_a_processor_without_half_floats(run_python):
             values = edge_values(np.dtype(src))
             result = np.empty(len(values), dst)
             loop = Conversion.from_address(conversion_for(FORMATS[dst], FORMATS[src])).loop
-            call_c(loop, (result.ctypes.data, values.ctypes.data, len(values)))
+            call_c(loop, (result.ctypes.data, values.ctypes.data, len(values), 0, 0))
             assert_same_bits(result, astype(values, dst))
     """
     assert run_python(script, NUMBA_CPU_NAME="generic") == ""
