@@ -87,6 +87,15 @@ def test_a_kernel_declares_its_parameter_and_shared_memory(name):
     assert kernel.shared_bytes <= 48 << 10
 
 
+@pytest.mark.parametrize("dst", ["float16", "swapped_float16", "float32", "float64", "swapped_complex64"])
+def test_no_byte_is_stored_from_a_floats_register(dst):
+    """ptxas would convert the float's value to an integer, and store that."""
+    ptx = to_ptx(converting(dst, "int16")[:1])
+    origins = {register: instruction for instruction, register in re.findall(r"(\S+)\s+(%\w+),", ptx)}
+    stored = re.findall(r"%\w+", " ".join(re.findall(r"st\.global(?:\.v\d)?\.b8\s+\[.*?\], (.*);", ptx)))
+    assert {origins[register] for register in stored} == {"and.b16"}
+
+
 def barriers_before(ptx):
     """Follow every path through a kernel. Yields each instruction, and the barriers passed on the way."""
     lines, paths, seen = [line.strip() for line in ptx.splitlines()], [(0, 0)], set()

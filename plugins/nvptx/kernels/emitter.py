@@ -196,6 +196,10 @@ class Emitter(abc.ABC):
         """The unit that `function` makes of this one's bytes."""
         return self._as_unit(function(Vector(self.builder, self._as_items(word, 1))).ir)
 
+    def as_plain_bits(self, computed: Value) -> Value:
+        """The same unit, ready to be stored."""
+        return computed
+
     def _typed(self, address: Value, unit: int, is_shared: bool) -> Any:
         pointer = self.pointer(address, unit, is_shared)
         return self.builder.bitcast(pointer, _unit_type(unit).as_pointer(pointer.type.addrspace))
@@ -283,6 +287,21 @@ class GpuEmitter(Emitter):
         return Value(
             self.builder, self.builder.asm(prototype, instruction, "=l,l", [address.ir], side_effect=True)
         )
+
+    def as_plain_bits(self, computed: Value) -> Value:
+        """LLVM stores a float's low byte straight from the float's register.
+
+        NVIDIA's assembler (12.9 and 13.0 at least) takes that for a conversion of its value to an integer.
+        An integer instruction that LLVM cannot see through keeps the two apart.
+        """
+        kind, short = computed.ir.type, ir.IntType(16)
+        if _size_of(kind) > 2:
+            return computed
+        instruction, prototype = f"and.b16 $0, $1, {(1 << kind.width) - 1};", ir.FunctionType(short, [short])
+        bits = self.builder.asm(
+            prototype, instruction, "=h,h", [self.builder.zext(computed.ir, short)], False
+        )
+        return Value(self.builder, self.builder.trunc(bits, kind))
 
     def pointer(self, address: Value, unit: int, is_shared: bool) -> Any:
         if is_shared:

@@ -38,7 +38,7 @@ class Move:
                 loaded = k.compute(functools.partial(convert, dst=dst, src=src, has_half=k.has_half), loaded)
             unit = self.dst_bytes if self.is_aligned else 1
             for number, piece in enumerate([loaded] if self.is_aligned else k.split(loaded, 1)):
-                k.store(address + number, unit, piece)
+                k.store(address + number, unit, k.as_plain_bits(piece) if self.formats else piece)
 
 
 def move_of(unit: int, formats: Formats = None) -> Move:
