@@ -2,7 +2,7 @@
 
 import mmap
 
-from ..native import Word, address_of, atomic_add, atomic_load, compiled, helper, libc, local
+from ..native import Word, address_of, atomic_load, compiled, helper, libc, local
 from ..transfer.blocks import ORDINARY, Block, Span, find_span, is_ordinary, regular_rank
 from ..transfer.builder import BlockBuilder, begin_from, normalise
 from ..transfer.layouts import DST, SRC, byte_count, ceil_div, row_bytes
@@ -12,7 +12,7 @@ from .tuning import HOST_TUNING
 
 _PAGE = mmap.PAGESIZE
 _HUGE_PAGE = 2 << 20
-_MADV_WILLNEED = mmap.MADV_WILLNEED
+_MADV_WILLNEED, _MADV_POPULATE_WRITE = mmap.MADV_WILLNEED, 23
 _LONGEST_ADVICE = 128 << 10  # the system cuts each one short at the disk's read-ahead, which may be just this
 
 
@@ -98,17 +98,17 @@ def find_new_memory(span: Span, block: Block) -> bool:
 
 
 @compiled
-def _touch_huge_page(first: int, number: int) -> None:
-    for offset in range(0, _HUGE_PAGE, _PAGE):  # the system may have only small pages to give
-        atomic_add(first + number * _HUGE_PAGE + offset, 0)
+def _populate_huge_page(first: int, number: int) -> None:
+    """It changes no byte. A system before Linux 5.14 refuses, and leaves the faults to the copy."""
+    libc.madvise(first + number * _HUGE_PAGE, _HUGE_PAGE, _MADV_POPULATE_WRITE)
 
 
 @helper
 def fault_in_next(span: Span) -> None:
-    """Take a huge page for each thread off the front of a result of `find_new_memory`, and touch them.
+    """Take a huge page for each thread off the front of a result of `find_new_memory`, and fault them in.
 
     Threads that all write one slot's worth would wait for each other to fault in the same few pages.
     """
     pages = min(ceil_div(span.last - span.first, _HUGE_PAGE), min(POOL.size, HOST_TUNING.faulted_pages))
-    share_out(address_of(_touch_huge_page), span.first, pages, pages)
+    share_out(address_of(_populate_huge_page), span.first, pages, pages)
     span.first += pages * _HUGE_PAGE
