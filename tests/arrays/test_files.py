@@ -16,7 +16,9 @@ from modes import UNCAPTURED
 
 import offload
 from offload.arrays import datasets
+from offload.hostcopy import faults
 from offload.hostcopy.tuning import HOST_TUNING
+from offload.transfer.blocks import Span
 
 VOLUME = np.random.default_rng(0).integers(-999, 999, (13, 20, 30)).astype(">i2")
 
@@ -235,3 +237,16 @@ def test_a_large_copy_into_memory_that_is_new(place, dtype):
     offload.copy(whole[3 : 3 + count], offload.to_device(values, **PLACES[place]))
     assert (whole[3 : 3 + count] == values).all()
     assert not whole[:3].any() and not whole[3 + count :].any()
+
+
+def test_new_memory_is_faulted_in_for_writing():
+    """Reading would map only the system's page of zeros, and each write would still fault."""
+    memory, span = np.frombuffer(mmap.mmap(-1, 4 << 20, mmap.MAP_PRIVATE), "u1"), Span()
+    span.first = first = memory.ctypes.data + (2 << 20) - 1 & -(2 << 20)
+    span.last, pages = first + (2 << 20) - 1, memory[first - memory.ctypes.data :][: 2 << 20 : mmap.PAGESIZE]
+    pages[0] = 7
+    faults.fault_in_next(span)
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    pages[1:] = 1
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 8
+    assert (pages[0], span.first) == (7, span.last + 1)
