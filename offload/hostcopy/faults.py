@@ -55,10 +55,10 @@ def _advise_rows(block: Block, budget: int) -> int:
 def may_repay_advice(blocks: Block, count: int) -> bool:
     """Whether the source is so large, or spread so wide, that the 0.1 us of a look does not count."""
     source, least = blocks.src.region, HOST_TUNING.advised_bytes
-    spread = (source.span.last - source.span.first) // least
-    return (
-        spread > 0 and is_ordinary(source) and count * byte_count(blocks.layout) * min(spread, 256) >= least
-    )
+    spread = source.span.last - source.span.first
+    if spread < least or not is_ordinary(source):
+        return False
+    return count * byte_count(blocks.layout) * min(spread // least, 256) >= least
 
 
 @compiled
