@@ -17,6 +17,7 @@ from .spellings import read_spelling
 
 DeviceLike = Any  # a number, None for the default, a name such as "cuda:0", or PyTorch's or CuPy's object
 INVALID_DEVICE = -4
+DEFAULT_DEVICE = -5
 MAX_DEVICES = 1024
 _HOST_PLUGIN, _CUDA_PLUGIN = "host", "nvptx"
 

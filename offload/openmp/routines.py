@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from numba.extending import register_jitable
 
-from ..device.registry import INVALID_DEVICE
+from ..device.registry import DEFAULT_DEVICE, INVALID_DEVICE
 from ..entry.openmp import IS_ACCESSIBLE, MEMCPY, MEMCPY_RECT, MEMSET
 from ..transfer.blocks import HOST
 from . import from_numba  # noqa: F401  (it teaches numba the functions imported below)
@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 omp_initial_device = HOST
 omp_invalid_device = INVALID_DEVICE
+omp_default_device = DEFAULT_DEVICE
 
 
 def _routine(function: F) -> F:
@@ -37,6 +38,18 @@ def omp_get_num_devices() -> int:
 def omp_get_initial_device() -> int:
     """The host's other number besides -1, which equals `omp_get_num_devices()`."""
     return omp_get_num_devices()
+
+
+@_routine
+def omp_is_initial_device() -> int:
+    """1, since the caller runs on the host."""
+    return 1
+
+
+@_routine
+def omp_get_device_num() -> int:
+    """The device on which the caller runs, which is the host."""
+    return omp_get_initial_device()
 
 
 @_routine
