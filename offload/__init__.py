@@ -1,6 +1,7 @@
 """Exact, fast copies of rectangular and strided blocks between host and GPU memory."""
 
-from . import fortran, plugin, testing
+from . import fortran, plugin, pyomp, testing
+from . import jit as jit  # it teaches numba the names below
 from .arrays.copying import copy, fill
 from .arrays.creation import empty, empty_like, from_pointer
 from .arrays.device_array import DeviceArray
@@ -98,6 +99,7 @@ __all__ = [
     "pin",
     "plan",
     "plugin",
+    "pyomp",
     "target_data",
     "target_enter_data",
     "target_exit_data",

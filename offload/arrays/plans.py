@@ -121,6 +121,10 @@ class _Prepared:
         """What has to stay alive until a run is over, with each tensor where a queue will see it."""
         return self, *self._tensors, *self._described
 
+    def address_if_fixed(self) -> int:
+        """The Batch's, if a run has nothing to look at in Python; else 0."""
+        return 0 if self._tensors or self._others or self._ties else address_of(self._batch)
+
     def run(self, policy: ExecutionPolicy) -> bool:
         """False means that nothing was copied, because an array has moved, been pinned or been untied."""
         if self._tensors and (found := fingerprint(self._tensors)) != self._fingerprint:
@@ -178,6 +182,12 @@ def run_plan(plan: Plan, policy: ExecutionPolicy) -> tuple[object, ...]:
         if not prepared.run(policy):
             raise ValueError("plan: an array has new storage each time it is read; use `copy`")
     return () if policy is BLOCKING else prepared.operands()
+
+
+def compiled_batch(plan: Plan) -> tuple[int, object]:
+    """The address of a Batch that compiled code may run in place of the plan, or 0; and its owner."""
+    prepared = plan._prepared
+    return prepared.address_if_fixed(), prepared
 
 
 def plan(pairs: Iterable[tuple[Any, Any]], *, casting: str = EXACT) -> Plan:

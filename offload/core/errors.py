@@ -22,7 +22,7 @@ from ..native import (
     callback,
     compiled,
     helper,
-    is_python_thread,
+    is_foreign_thread,
     libc,
     size_of,
     static,
@@ -123,8 +123,8 @@ def report_into(message: list[int], operation: Text) -> int:
     return code
 
 
-@compiled
-def pass_on_report() -> None:
+@helper
+def _pass_on_report() -> None:
     """Leave this thread's report for the next call of `last_error`, since no Python code will ask here."""
     libc.pthread_mutex_lock(_UNCLAIMED.mutex)
     libc.memmove(_UNCLAIMED.report, _this_thread().report, _TEXT_BYTES)
@@ -144,10 +144,10 @@ def _claim_report() -> None:
 def report(operation: Text) -> int:
     """Make the recorded failure this thread's `last_error`, and return its errno."""
     code = report_into(_this_thread().report, operation)
-    if is_python_thread():
-        _UNCLAIMED.is_set = False
+    if is_foreign_thread():
+        _pass_on_report()
     else:
-        pass_on_report()
+        _UNCLAIMED.is_set = False
     return code
 
 

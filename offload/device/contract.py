@@ -56,6 +56,9 @@ class ExecutionPolicy(Struct):
     ends_on_stream: bool
     # A blocking call fails rather than being recorded in a graph, since its memory will not last.
     refuses_capture: bool
+    # If it is not 0, the address of a function (policy, builder) that gets a lone Block instead of the
+    # dispatcher. No other field need be set then.
+    divert: int
 
 
 @helper

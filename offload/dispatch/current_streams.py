@@ -55,9 +55,20 @@ def _look_for_libraries(changes: int) -> bool:
 
 
 @helper
+def _count_changes() -> int:
+    return module_count() + (_LIBRARIES.starts << 32)
+
+
+@helper
+def are_no_libraries_known() -> bool:
+    """Whether it is certain, without asking Python, that there are none."""
+    return _LIBRARIES.count == 0 and _count_changes() == _LIBRARIES.changes_seen
+
+
+@helper
 def find_libraries() -> bool:
     """Bring the functions below up to date, or fail."""
-    changes = module_count() + (_LIBRARIES.starts << 32)
+    changes = _count_changes()
     return changes == _LIBRARIES.changes_seen or _look_for_libraries(changes)
 
 

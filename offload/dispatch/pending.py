@@ -21,6 +21,7 @@ from ..native import (
     atomic_load,
     atomic_store,
     call,
+    call_python,
     compiled,
     helper,
     libc,
@@ -48,7 +49,9 @@ from .tasks import (
 class _Pending(Struct):
     mutex: libc.Mutex
     await_conflicts: int  # the function's address, so that a program without queues need not load it
-    count: Atomic
+    count: Atomic  # of the listed Tasks, plus `unsent`
+    unsent: int  # how many queues may have copies that are not Tasks yet
+    send_unsent: int  # the address of the Python function that submits those
     clock: int  # it ticks for each Task that is listed, and for each call that looks
     trees: Annotated[list[IntervalTree], 2]  # of the Tasks' Regions, by `is_written`
 
@@ -82,6 +85,15 @@ def add_pending(task: Task) -> bool:
     atomic_store(_PENDING.count, _PENDING.count[0] + 1)
     libc.pthread_mutex_unlock(_PENDING.mutex)
     return True
+
+
+@compiled
+def count_unsent(unsent: int, send_unsent: int) -> None:
+    libc.pthread_mutex_lock(_PENDING.mutex)
+    _PENDING.await_conflicts, _PENDING.send_unsent = address_of(_await_conflicts), send_unsent
+    count, _PENDING.unsent = _PENDING.count[0] + unsent - _PENDING.unsent, unsent
+    atomic_store(_PENDING.count, count)
+    libc.pthread_mutex_unlock(_PENDING.mutex)
 
 
 @helper
@@ -169,6 +181,8 @@ def _await_end(task: Task) -> bool:
 def _await_conflicts(batch: Batch) -> bool:
     if is_inside_task():  # a plugin that calls us while it copies would wait for its own Task
         return True
+    if _PENDING.unsent and not call_python(_PENDING.send_unsent, False, 1, 0):
+        return False
     libc.pthread_mutex_lock(_PENDING.mutex)
     _PENDING.clock += 1
     began, is_well = _PENDING.clock, True

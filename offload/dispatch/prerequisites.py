@@ -107,7 +107,10 @@ def settle_capture(task: Task, is_callers_stream: bool) -> bool:
 @compiled
 def record_operand_events(task: Task, has_stream: bool) -> bool:
     """The Task follows the work that its operands' streams have now, and not what they are given later."""
-    if not follow_current_streams(task.batch, as_policy(task), local(StreamEvent)):
+    if not (
+        task.ignores_current_streams
+        or follow_current_streams(task.batch, as_policy(task), local(StreamEvent))
+    ):
         return False
     for number in range(task.operand_streams.count):
         event = operand_event(task, number)

@@ -49,6 +49,8 @@ def execute(batch: Batch, policy: ExecutionPolicy) -> bool:
 @compiled
 def execute_block(builder: BlockBuilder, dst_stream: int, src_stream: int, policy: ExecutionPolicy) -> bool:
     """Validate and copy a normalised Block, after its operands' streams, as if its source were read first."""
+    if policy.divert:
+        return call(policy.divert, policy, builder) != 0
     if not (
         validate_block(builder)
         and follow_stream(policy, builder.block.dst.region.device, dst_stream)

@@ -66,6 +66,9 @@ class Task(ExecutionPolicy):
     started: libc.Semaphore  # posted when the Task stops WAITING
     batch: Batch
     operand_streams: _List  # of StreamEvents, which are recorded when the Task is submitted
+    ignores_current_streams: (
+        bool  # they were looked at when its copies were gathered, perhaps on another thread
+    )
     earlier: _List  # of the addresses of the Tasks that it depends on
     guards: _List  # of Guards
     end: StreamEvent  # from submission on, it names the queue's stream and that stream's capture

@@ -6,6 +6,7 @@ from ..native import compiled, helper, local
 from ..transfer.blocks import HOST
 from ..transfer.builder import BlockBuilder
 from ..transfer.views import View, is_empty, pair_views
+from .small_copies import copy_if_small
 
 BRIEF_BYTES = 128 << 10
 
@@ -22,6 +23,8 @@ def may_take_long(dst: View, src: View, nbytes: int, policy: ExecutionPolicy) ->
 @compiled
 def copy_views(dst: View, src: View, policy: ExecutionPolicy, is_fill: bool, conversion: int = 0) -> bool:
     """`dst[...] = src`. The conversion is as in `pair_views`."""
+    if not (conversion or policy.divert or policy.is_deferred) and copy_if_small(dst, src):
+        return True
     builder = local(BlockBuilder)
     if not pair_views(builder, dst, src, conversion):
         return False

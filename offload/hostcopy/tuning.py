@@ -20,6 +20,7 @@ class _HostTuning(Struct):
     streaming_width: int = 256
     streaming_items: int = 512  # in a row that is converted
 
+    small_bytes: int = 4 * KiB  # the order of the axes hardly matters to so few
     libc_width: int = 1024  # for rows this wide, memcpy is as quick as our prefetching loop
     prefetch_bytes: int = 2048
     prefetch_rows: int = 16

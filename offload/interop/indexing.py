@@ -32,6 +32,10 @@ def storage_type(dtype: ItemType) -> np.dtype[Any]:
     return np.dtype(f"V{dtype.itemsize}") if isinstance(dtype, ForeignType) else dtype
 
 
+def out_of_bounds(index: Any, length: int) -> IndexError:
+    return IndexError(f"index {index} is out of bounds for an axis of length {length}")
+
+
 def select(whole: Operand, key: Any) -> Operand:
     """NumPy's basic indexing."""
     keys = list(key) if isinstance(key, tuple) else [key]
@@ -52,7 +56,7 @@ def select(whole: Operand, key: Any) -> Operand:
             strides.append(stride * steps.step if len(steps) > 1 else stride)
         elif isinstance(each, int | np.integer) and not isinstance(each, bool):
             if not -length <= each < length:
-                raise IndexError(f"index {each} is out of bounds for an axis of length {length}")
+                raise out_of_bounds(each, length)
             address += int(each) % length * stride
         else:
             raise TypeError(

@@ -7,22 +7,13 @@ import contextlib
 import copy
 from typing import Any, Self
 
-import numpy as np
-
-from ..arrays.device_array import DeviceArray
-from ..arrays.explanation import check_copy
 from ..device import registry
 from ..device.registry import DeviceLike
-from ..dispatch.submission import BLOCKING
-from ..interop.operand import Described
-from ..interop.views import addresses_of
 from ..native import with_cleanup
 from ..transfer.blocks import HOST
-from .device_copies import device_copy_of, update
-from .items import Arrays, Entry, Exit, Release, absence, listed, read_host_array, read_items, require_unmoved
-from .table import Mapping, Table, Transaction, table_for
-
-_NONE: Arrays = ()
+from .items import Arrays, Entry, Exit, Release, read_items, require_unmoved
+from .table import Transaction, table_for
+from .views import NO_VIEWS, mapped_view, update_views
 
 
 def target_enter_data(
@@ -143,42 +134,13 @@ class target_data(contextlib.ContextDecorator):
     __exit__ = with_cleanup(_exit, _release)
 
 
-def _look_up(operation: str, table: Table, array: Described, must_exist: bool) -> Mapping | None:
-    _, start, stop = addresses_of(array)
-    mapping = table.look_up(operation, start, stop)
-    if mapping is None and must_exist and start < stop and table.target.number != HOST:
-        raise absence(operation, table.target, start, stop)
-    return mapping
-
-
 def mapped(view: Any, device: DeviceLike = None) -> Any:
     """The device's view of any view of mapped data, as a DeviceArray. On the host it is `view` itself."""
-    target, array = registry.target(device), read_host_array("mapped", view)
-    if target.number == HOST:
-        return view
-    if mapping := _look_up("mapped", table_for(target), array, True):
-        return DeviceArray(device_copy_of(array, mapping.shift, target.number, mapping.storage))
-    return DeviceArray(device_copy_of(array, 0, target.number)._replace(address=0))  # it is empty
+    return mapped_view(view, table_for(registry.target(device)))
 
 
 def target_update(
-    *, to: Arrays = _NONE, from_: Arrays = _NONE, device: DeviceLike = None, present: bool = False
+    *, to: Arrays = NO_VIEWS, from_: Arrays = NO_VIEWS, device: DeviceLike = None, present: bool = False
 ) -> None:
     """Copy any views of mapped data now. One that is not mapped is ignored, or with `present` an error."""
-    operation, target = "target_update", registry.target(device)
-    table, views = table_for(target), from_ if to is _NONE else to if from_ is _NONE else _NONE
-    # One NumPy view is the usual case, and needs no checks ahead of the copy's own.
-    view: Any = views[0] if type(views) is list and len(views) == 1 else None
-    if type(view) is np.ndarray and (mapping := _look_up(operation, table, view, present)):
-        update(operation, view, mapping.shift, target.number, views is to, BLOCKING)
-        return
-    updates = []
-    for views, is_upload in ((to, True), (from_, False)):
-        for view in listed(views):
-            array = read_host_array(operation, view, not is_upload)
-            if mapping := _look_up(operation, table, array, present):
-                updates.append((array, mapping, is_upload))
-    for array, mapping, _ in updates[1:]:  # so that one that overlaps itself is refused before any is written
-        check_copy(operation, device_copy_of(array, mapping.shift, target.number), array)
-    for array, mapping, is_upload in updates:
-        update(operation, array, mapping.shift, target.number, is_upload, BLOCKING)
+    update_views(to, from_, table_for(registry.target(device)), present)

@@ -9,7 +9,6 @@ import numpy as np
 from ..arrays.awaiting import before_handing_over
 from ..core.errors import OffloadError
 from ..device.allocation import await_other_users, new_allocation
-from ..device.registry import Target
 from ..interop.destinations import describe_destination
 from ..interop.dtypes import refuse_objects
 from ..interop.operand import Described, Operand, TensorOperand, is_contiguous, operand_of
@@ -61,9 +60,9 @@ def read_items(
     return items
 
 
-def absence(operation: str, target: Target, start: int, stop: int) -> MappingError:
+def absence(operation: str, device: int, start: int, stop: int) -> MappingError:
     return MappingError(
-        f"{operation}: the {stop - start} bytes at {start:#x} are not mapped on device {target.number}; "
+        f"{operation}: the {stop - start} bytes at {start:#x} are not mapped on device {device}; "
         "map them first, with `target_data` or `target_enter_data`"
     )
 
@@ -106,7 +105,7 @@ class Entry(_Construct):
             elif not item.span:
                 continue
             elif self._present:
-                raise absence(self._operation, table.target, start, stop)
+                raise absence(self._operation, table.number, start, stop)
             else:
                 mapping = Mapping(start, stop, item.array, hold(item.array))
                 transaction.claim(self._operation, mapping, 1)
@@ -139,7 +138,7 @@ class Exit(_Construct):
                 transaction.claim(self._operation, mapping, count and (0 if item.deletes else count))
                 placed.append((item, mapping))
             elif self._present and item.span:
-                raise absence(self._operation, transaction.table.target, item.span.start, item.span.stop)
+                raise absence(self._operation, transaction.table.number, item.span.start, item.span.stop)
         return placed
 
     def _await_queued_work(self, mapping: Mapping, device: int) -> None:

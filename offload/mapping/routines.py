@@ -1,4 +1,4 @@
-"""OpenMP's routines that read or change the table of mappings, for Python callers."""
+"""OpenMP's routines that read or change the table of mappings."""
 
 import functools
 import operator

@@ -44,7 +44,7 @@ class Table:
     """The lock is only for bookkeeping. A construct that copies keeps its own mappings busy instead."""
 
     def __init__(self, target: Target) -> None:
-        self.target = target
+        self.target, self.number = target, target.number
         self.lock = threading.RLock()
         self._mappings: list[Mapping] = []
 

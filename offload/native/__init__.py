@@ -5,8 +5,8 @@ array field or of a string literal. Nothing is reference counted, and nothing ra
 """
 
 from .builtins import builtin, preload, with_gil, without_gil
-from .callbacks import call_python, callback, is_called_from_foreign_thread, users_callback
-from .cpython import is_python_thread, module_count
+from .callbacks import call_python, callback, is_foreign_thread, users_callback
+from .cpython import module_count
 from .foreign import FunctionTable
 from .functions import address_of, compiled, helper, inline
 from .instructions import (
@@ -71,8 +71,7 @@ __all__ = [
     "finaliser",
     "helper",
     "inline",
-    "is_called_from_foreign_thread",
-    "is_python_thread",
+    "is_foreign_thread",
     "load_integer",
     "local",
     "long_list",

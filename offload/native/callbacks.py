@@ -6,10 +6,9 @@ callback from cleaning up. So it is held back until the main thread runs Python 
 """
 
 import ctypes
-import inspect
 import os
+import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -27,9 +26,10 @@ from .cpython import (
     PyGILState_Release,
     PyLong_AsLong,
     PyObject_CallFunction,
+    is_python_thread,
 )
 from .functions import address_of, compiled, helper, runs_through
-from .primitives import I64, CallSite, F, pointer, primitive, stack_slot, symbol_address, symbol_of
+from .primitives import I64, CallSite, F, primitive, symbol_address, symbol_of
 from .signatures import arguments_at, prototype, signature_of
 from .structs import Reference, Struct, Word, at, size_of, static
 
@@ -47,6 +47,25 @@ class _MainThread(Word):
 _MAIN_THREAD = static(_MainThread)
 _MAIN_THREAD.value = threading.main_thread().ident or 0
 os.register_at_fork(after_in_child=lambda: setattr(_MAIN_THREAD, "value", threading.get_ident()))
+
+
+class _ForeignKey(Word):
+    """A pthread key, which is set on a thread that runs Python only for compiled code."""
+
+
+_FOREIGN_KEY = static(_ForeignKey)
+libc.pthread_key_create(_FOREIGN_KEY, 0)
+
+
+@helper
+def mark_foreign_thread() -> None:
+    libc.pthread_setspecific(_FOREIGN_KEY.value, 1)
+
+
+@helper
+def is_foreign_thread() -> bool:
+    """Whether Python did not start this thread, as in a `prange` loop. Its Python state does not last."""
+    return libc.pthread_getspecific(_FOREIGN_KEY.value) != 0 or not is_python_thread()
 
 
 @helper
@@ -140,26 +159,18 @@ def callback(function: F) -> F:
     return primitive(emit, signature_of(function).return_type)(function)
 
 
-def is_called_from_foreign_thread() -> bool:
-    """Whether Python runs on this thread only for a `users_callback`, as it does in a `prange` loop."""
-    *_, (outermost, _) = traceback.walk_stack(inspect.currentframe())
-    return outermost.f_globals is globals()
-
-
 def users_callback(function: F) -> F:
-    """A callback for users' code, which may run before any of ours is loaded. It holds nothing back."""
+    """Publish a C function for what users have cached, which may run before any of our code is loaded.
+
+    Its first parameter is where the result goes, since ctypes leaves one undefined after an exception.
+    """
     call = _taking_words(function)
 
     def store_result(result: int, *words: int) -> None:
-        """ctypes leaves a return value undefined after an exception."""
+        if not sys._getframe().f_back:
+            mark_foreign_thread()
         ctypes.c_int64.from_address(result).value = call(*words)
-
-    def emit(site: CallSite) -> Any:
-        result = stack_slot(site.builder, 8)
-        site.builder.store(I64(0), pointer(site.builder, result))
-        site.call(symbol_address(site.builder, symbol_of(function)), [result, *arguments_at(site, function)])
-        return site.builder.load(pointer(site.builder, result))
 
     thunk = prototype(1 + function.__code__.co_argcount, None)(store_result)
     _publish(function, thunk, ctypes.cast(thunk, ctypes.c_void_p).value)
-    return primitive(emit, signature_of(function).return_type)(function)
+    return function

@@ -21,12 +21,16 @@ PyErr_Clear = external("PyErr_Clear")
 PyErr_ExceptionMatches = external("PyErr_ExceptionMatches", returns_int=True)
 PyErr_Fetch = external("PyErr_Fetch")
 PyErr_NoMemory = external("PyErr_NoMemory")
+PyErr_NormalizeException = external("PyErr_NormalizeException")
 PyErr_Occurred = external("PyErr_Occurred")
 PyErr_Restore = external("PyErr_Restore")
 PyErr_SetInterrupt = external("PyErr_SetInterrupt")
+PyErr_SetObject = external("PyErr_SetObject")
 PyErr_WriteUnraisable = external("PyErr_WriteUnraisable")
+PyEval_GetGlobals = external("PyEval_GetGlobals")
 PyEval_RestoreThread = external("PyEval_RestoreThread")
 PyEval_SaveThread = external("PyEval_SaveThread")
+PyException_SetTraceback = external("PyException_SetTraceback", returns_int=True)
 PyGC_Disable = external("PyGC_Disable", returns_int=True)
 PyGC_Enable = external("PyGC_Enable", returns_int=True)
 PyGILState_Ensure = external("PyGILState_Ensure", returns_int=True)
@@ -44,6 +48,8 @@ PyObject_CallFunction = external("PyObject_CallFunction", fixed=2)
 PyObject_CallFunctionObjArgs = external("PyObject_CallFunctionObjArgs", fixed=1)
 PyObject_CallMethodObjArgs = external("PyObject_CallMethodObjArgs", fixed=2)
 PyObject_GetAttr = external("PyObject_GetAttr")
+PyObject_SetAttrString = external("PyObject_SetAttrString", returns_int=True)
+PyObject_Vectorcall = external("PyObject_Vectorcall")
 PySequence_GetItem = external("PySequence_GetItem")
 PySequence_Size = external("PySequence_Size")
 PyThreadState_GetUnchecked = external(
@@ -230,7 +236,7 @@ def module_count() -> int:
 
 @helper
 def is_python_thread() -> bool:
-    """False on a thread that Python did not start, such as one of a `prange` loop's, outside any callback."""
+    """False on a thread that Python did not start, outside any callback."""
     return PyGILState_GetThisThreadState() != 0
 
 

@@ -11,6 +11,8 @@ from .structs import Int32, Struct, at, local, size_of
 
 calloc = external("calloc")
 clock_gettime = external("clock_gettime", returns_int=True)
+dlopen = external("dlopen")
+dlsym = external("dlsym")
 errno_location = external("__errno_location")
 free = external("free")
 madvise = external("madvise", returns_int=True)

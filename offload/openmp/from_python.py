@@ -65,19 +65,9 @@ def _read_integers(integers: Integers, sequence: Object) -> None:
         Py_DecRef(item)
 
 
-@compiled
-def _read_argument(
-    argument: Argument, pointer: Object, offsets: Object, dimensions: Object, device_num: Object
-) -> None:
-    _read_integers(argument.offsets, offsets)
-    _read_integers(argument.dimensions, dimensions)
-    view = local(View)
-    read_pointer(view, pointer)
-    argument.address, argument.stream, argument.device_num = (
-        view.address,
-        view.stream,
-        _read_integer(device_num),
-    )
+@helper
+def take_pointer(argument: Argument, view: View) -> None:
+    argument.address, argument.stream = view.address, view.stream
     if view.is_bare:
         argument.nbytes = BARE_ADDRESS
         return
@@ -87,6 +77,18 @@ def _read_argument(
         if view.shape[axis] > 1 and view.strides[axis] != argument.nbytes:
             argument.is_contiguous = False
         argument.nbytes *= view.shape[axis]
+
+
+@compiled
+def _read_argument(
+    argument: Argument, pointer: Object, offsets: Object, dimensions: Object, device_num: Object
+) -> None:
+    _read_integers(argument.offsets, offsets)
+    _read_integers(argument.dimensions, dimensions)
+    view = local(View)
+    read_pointer(view, pointer)
+    take_pointer(argument, view)
+    argument.device_num = _read_integer(device_num)
 
 
 @builtin

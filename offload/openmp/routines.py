@@ -5,90 +5,70 @@ C-contiguous array. After a failure, `last_error()` gives the reason. Where Open
 these raise OffloadError.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
-from numba.extending import register_jitable
+from typing import Any
 
 from ..device.registry import DEFAULT_DEVICE, INVALID_DEVICE
 from ..entry.openmp import IS_ACCESSIBLE, MEMCPY, MEMCPY_RECT, MEMSET
 from ..transfer.blocks import HOST
-from . import from_numba  # noqa: F401  (it teaches numba the functions imported below)
+from . import from_numba  # noqa: F401  (users' caches need its symbols)
 from .from_python import submit
-from .services import ALLOC, FREE, GET_DEFAULT_DEVICE, GET_NUM_DEVICES, SET_DEFAULT_DEVICE, as_address, serve
-
-F = TypeVar("F", bound=Callable[..., Any])
+from .services import ALLOC, FREE, GET_DEFAULT_DEVICE, GET_NUM_DEVICES, SET_DEFAULT_DEVICE, serve
 
 omp_initial_device = HOST
 omp_invalid_device = INVALID_DEVICE
 omp_default_device = DEFAULT_DEVICE
 
 
-def _routine(function: F) -> F:
-    return cast(F, register_jitable(function))
-
-
-@_routine
 def omp_get_num_devices() -> int:
     """How many devices there are, not counting the host."""
     return serve(GET_NUM_DEVICES, 0, 0)
 
 
-@_routine
 def omp_get_initial_device() -> int:
     """The host's other number besides -1, which equals `omp_get_num_devices()`."""
     return omp_get_num_devices()
 
 
-@_routine
 def omp_is_initial_device() -> int:
     """1, since the caller runs on the host."""
     return 1
 
 
-@_routine
 def omp_get_device_num() -> int:
     """The device on which the caller runs, which is the host."""
     return omp_get_initial_device()
 
 
-@_routine
 def omp_get_default_device() -> int:
     """This thread's default device. It starts as the main thread's, and that as `OMP_DEFAULT_DEVICE`."""
     return serve(GET_DEFAULT_DEVICE, 0, 0)
 
 
-@_routine
 def omp_set_default_device(device_num: int) -> None:
     """Set this thread's default device. The number is checked when it is used."""
     serve(SET_DEFAULT_DEVICE, 0, device_num)
 
 
-@_routine
 def omp_target_alloc(size: int, device_num: int) -> int:
     """The address of `size` new bytes; 0 on failure, and for a size of 0."""
-    return as_address(serve(ALLOC, size, device_num))
+    return serve(ALLOC, size, device_num)
 
 
-@_routine
 def omp_target_free(device_ptr: int | None, device_num: int) -> None:
     """Free a result of `omp_target_alloc`. NULL is ignored; any other address only sets `last_error()`."""
     serve(FREE, device_ptr, device_num)
 
 
-@_routine
 def omp_target_is_accessible(ptr: Any, size: int, device_num: int) -> int:
     """1 if the device can use these `size` bytes where they are, else 0."""
     return submit(IS_ACCESSIBLE, ptr, ptr, 1, 1, (size,), (0,), (0,), (0,), (0,), device_num, device_num)
 
 
-@_routine
 def omp_target_memset(ptr: Any, val: int, count: int, device_num: int) -> int:
     """Set `count` bytes to the low byte of `val`. Returns the address in `ptr`, or 0 on failure."""
-    return as_address(submit(MEMSET, ptr, 0, val, 1, (count,), (0,), (0,), (0,), (0,), device_num, HOST))
+    return submit(MEMSET, ptr, 0, val, 1, (count,), (0,), (0,), (0,), (0,), device_num, HOST)
 
 
-@_routine
 def omp_target_memcpy(
     dst: Any,
     src: Any,
@@ -115,7 +95,6 @@ def omp_target_memcpy(
     )
 
 
-@_routine
 def omp_target_memcpy_rect(
     dst: Any,
     src: Any,

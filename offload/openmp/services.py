@@ -1,13 +1,13 @@
-"""The routines that are set-up rather than copying. They are Python, which compiled callers call back."""
+"""The routines that are set-up rather than copying."""
 
 import operator
 from typing import Any
 
-from ..core.errors import exception_for, pass_on_report, recording_failure, report_as
+from ..core.errors import exception_for, recording_failure, report_as
 from ..device import allocation, registry
 from ..inflight import reaper
 from ..interop import readers
-from ..native import Word, is_called_from_foreign_thread, users_callback
+from ..native import Word, users_callback
 from .from_python import must_raise
 
 
@@ -43,8 +43,6 @@ def _attempt(service: int, value: Any, device_num: Any) -> tuple[int, int]:
     with recording_failure():
         return function(value, device_num) or 0, 0
     error = report_as(name)
-    if is_called_from_foreign_thread():
-        pass_on_report()
     return 0, error if must_raise(error) or service not in (ALLOC, FREE) else 0
 
 
@@ -57,12 +55,7 @@ def serve(service: int, value: Any, device_num: Any) -> int:
 
 @users_callback
 def serve_compiled(result: Word, service: int, value: int, device_num: int) -> bool:
-    """False tells the caller to raise, for the errno in `result`."""
+    """For the callers in `from_numba`'s comment. False tells them to raise, for the errno in `result`."""
     answer, error = _attempt(service, value, device_num)
     result.value = error or answer
     return not error
-
-
-def as_address(value: int) -> int:
-    """Compiled callers get an `uintp`, as `a.ctypes.data` is."""
-    return value

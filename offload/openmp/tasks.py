@@ -1,4 +1,4 @@
-"""OpenMP's asynchronous routines, for Python callers. Each makes a task, which `taskwait` waits for.
+"""OpenMP's asynchronous routines. Each makes a task, which `taskwait` waits for.
 
 A bad argument gets the blocking routine's result at once, and makes no task.
 """
@@ -18,6 +18,7 @@ from ..entry.openmp import MEMCPY, MEMCPY_RECT, MEMSET
 from ..inflight.failures import FailureGroup
 from ..interop.destinations import as_destination_pointer
 from ..interop.readers import as_pointer
+from ..native import is_foreign_thread
 from ..queues.task_queue import Event, TaskQueue
 from ..transfer.blocks import HOST
 from .dependences import Dependence, DependenceTable
@@ -32,22 +33,41 @@ _NAMES = {
 DependObjects = Iterable[Dependence] | None
 
 
-class _ThisThread(threading.local):
+class ThreadsTasks:
     def __init__(self) -> None:
         # One for each direction, so that an upload and a download run side by side.
         self.queues: dict[tuple[int, int], TaskQueue] = {}
         self.tasks: collections.deque[Event] = collections.deque()
+
+    def queue_for(self, dst_device_num: int, src_device_num: int) -> TaskQueue:
+        key = int(dst_device_num), int(src_device_num)
+        if key not in self.queues:
+            dst, src = map(registry.target, key)
+            self.queues.setdefault(key, TaskQueue(src if dst.number == HOST else dst))
+        return self.queues[key]
+
+
+class _ThisThread(threading.local):
+    def __init__(self, foreign: ThreadsTasks) -> None:
+        self.own = foreign if is_foreign_thread() else ThreadsTasks()
 
 
 class _State:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.dependences = DependenceTable()
-        self.thread = _ThisThread()
+        # The threads of a `prange` loop have no lasting state, and nothing says whose loop it is. So they
+        # share their tasks, and every `taskwait` waits for those too.
+        self.foreign = ThreadsTasks()
+        self.thread = _ThisThread(self.foreign)
 
 
 _state = _State()
 os.register_at_fork(after_in_child=lambda: _State.__init__(_state))
+
+
+def this_threads_tasks() -> ThreadsTasks:
+    return _state.thread.own
 
 
 def _listed(count: int | None, objects: DependObjects) -> list[Dependence]:
@@ -64,17 +84,9 @@ def _listed(count: int | None, objects: DependObjects) -> list[Dependence]:
     return listed
 
 
-def _queue_for(dst_device_num: int, src_device_num: int) -> TaskQueue:
-    queues, key = _state.thread.queues, (int(dst_device_num), int(src_device_num))
-    if key not in queues:
-        dst, src = map(registry.target, key)
-        queues[key] = TaskQueue(src if dst.number == HOST else dst)
-    return queues[key]
-
-
 def _join(queue: TaskQueue, routine: int, earlier: list[Event]) -> Event:
     event = queue.submit(Event(_NAMES[routine], FailureGroup()), (), earlier)
-    _state.thread.tasks.append(event)
+    this_threads_tasks().tasks.append(event)
     return event
 
 
@@ -87,8 +99,9 @@ def _spawn(count: int | None, objects: DependObjects, routine: int, dst: Any, sr
     result = submit_pointers(event._task, routine, dst, src, *rest)
     if not has_started(routine, result):
         return result
+    own = _state.thread.own
     try:
-        queue = _queue_for(*rest[-2:])
+        queue = own.queue_for(*rest[-2:])
         if not dependences:
             queue.submit(event, (dst, src), None)
         else:
@@ -100,20 +113,39 @@ def _spawn(count: int | None, objects: DependObjects, routine: int, dst: Any, sr
                 _state.dependences.enter(dependences, event)
     except (OffloadError, ValueError):
         return refusal(routine)
-    tasks = _state.thread.tasks
-    while tasks and not tasks[0]._may_matter:
+    tasks = own.tasks
+    # Only `taskwait` takes from the list that several threads share.
+    while tasks and own is not _state.foreign and not tasks[0]._may_matter:
         tasks.popleft()
     tasks.append(event)
     return result
 
 
+def _finish(thread: ThreadsTasks) -> int:
+    """Wait for its tasks, and return how many of the list's that was."""
+    for queue in list(thread.queues.values()):
+        queue.catch_up()
+    count = len(thread.tasks)
+    for queue in list(thread.queues.values()):
+        queue.finish()
+    return count
+
+
+def finish_tasks() -> None:
+    """Wait for this thread's tasks, and leave their failures to `taskwait`."""
+    _finish(_state.thread.own)
+
+
 def taskwait() -> None:
     """Wait for this thread's tasks. Raises OffloadError for the first that failed, once all are over."""
-    for queue in _state.thread.queues.values():
-        queue.finish()
-    tasks = _state.thread.tasks
-    failures = [task._failures.tell() for task in tasks if task._failures.has_failed]
-    tasks.clear()
+    failures = []
+    for thread in dict.fromkeys((_state.thread.own, _state.foreign)):
+        count = _finish(thread)
+        with _state.lock:
+            over = [task for task in list(thread.tasks)[:count] if task._number < task._queue.retired]
+            failures += [task._failures.tell() for task in over if task._failures.has_failed]
+            for task in over:
+                thread.tasks.remove(task)
     if failures:
         raise failures[0]
 

@@ -225,6 +225,7 @@ class Queue:
 
         After `timeout` seconds it raises TimeoutError, and the work goes on.
         """
+        self._tasks.catch_up()
         failures = self._failures
         self._tasks.finish(timeout)
         if failures.has_failed:

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from ..core.errors import last_exception
@@ -136,13 +136,15 @@ class TaskQueue:
     ) -> None:
         self._own_stream = OwnStream(target)
         self._relay: OwnStream | None = None  # it waits for other libraries' events
-        self._target, self._stream_owner, self._lock = target, stream_owner, threading.RLock()
+        self._target, self._stream_owner, self.lock = target, stream_owner, threading.RLock()
         require_open(target.number)
         # By number: an Event, and all that it keeps alive. Any thread may retire entries without the lock,
         # since each step of that is one operation on this dict.
         self._pending: dict[int, tuple[Event, object, object, object]] = {}
         self.retired = 0  # the Events numbered below it are over
         self.is_closed = self._is_watched = False
+        # While compiled code gathers small copies behind the last Event, this submits them.
+        self.send_held_back: Callable[[], None] | None = None
         self._is_on_callers_stream, self._last_thread = stream is not None, 0
         if target.streams:
             target.streams.prepare_for_queues(target.ordinal)
@@ -177,7 +179,7 @@ class TaskQueue:
             )
         if not handle:
             return
-        with self._lock:
+        with self.lock:
             gpu = self._target if self._target.streams else registry.target(registry.gpu_number(0))
             require_open(gpu.number)
             self._relay = self._relay or OwnStream(gpu)
@@ -200,19 +202,38 @@ class TaskQueue:
                 raise last_exception(event._operation.decode())
         return events
 
+    def _watch(self) -> None:
+        if not self._is_watched:
+            reaper.watch(self)
+            self._is_watched = True
+
+    def catch_up(self) -> None:
+        if send := self.send_held_back:
+            send()
+
+    def hold_back(self, send: Callable[[], None]) -> bool:
+        """Whether copies may be held back until `send` is called. The caller holds the lock.
+
+        On a caller's stream they may not, since the caller's next kernel must follow them.
+        """
+        if self.is_closed or self._is_on_callers_stream or self.send_held_back:
+            return False
+        self._watch()
+        self.send_held_back = send
+        return True
+
     def submit(self, event: Event, operands: tuple[object, ...], depends_on: Dependencies) -> Event:
         """Start an Event whose Task has been filled in."""
         earlier: object = None if depends_on is None else self._add_dependencies(event, depends_on)
-        with self._lock:
+        with self.lock:
             if self.is_closed:
                 raise ValueError(f"{event._operation.decode()}: the queue is closed")
+            self.catch_up()
             storages = self._protect(event._task, operands) if _has_tensors(operands) else None
             thread = self._is_on_callers_stream and threading.get_ident()
             if thread != self._last_thread:
                 earlier = earlier, self._follow_other_thread(event)
-            if not self._is_watched:
-                reaper.watch(self)
-                self._is_watched = True
+            self._watch()
             event._queue, event._number = self, self.scheduler.submitted
             self._pending[event._number] = event, operands, storages, earlier
             if not _submit(self.scheduler, event._task):
@@ -244,6 +265,7 @@ class TaskQueue:
 
     def retire_finished(self) -> None:
         """Events end in order, so a binary search needs only a few questions to the device."""
+        self.catch_up()
         numbers = range(self.retired, self.scheduler.submitted)
         if numbers and self._is_running(numbers[-1]):
             self.retire(numbers.start + bisect.bisect(numbers, False, key=self._is_running))
@@ -252,27 +274,29 @@ class TaskQueue:
 
     def finish(self, timeout: float | None = None) -> None:
         """Wait for all that has been submitted. It raises no failure."""
+        self.catch_up()
         if event := self._pending_event(self.scheduler.submitted - 1):
             event._finish(timeout)
 
     def rest(self) -> None:
         """If there is no work, leave the reaper's list. Only the reaper calls it, so no Ctrl-C comes here."""
-        if self._lock.acquire(blocking=False):
+        if self.lock.acquire(blocking=False):
             try:
                 self._rest_if_idle()
             finally:
-                self._lock.release()
+                self.lock.release()
 
     def _rest_if_idle(self) -> None:
-        if self.retired == self.scheduler.submitted:
+        if self.retired == self.scheduler.submitted and not self.send_held_back:
             self._is_watched = False
             reaper.forget(self)
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
+            self.catch_up()
             self.is_closed = True
         self.finish()
-        with self._lock:
+        with self.lock:
             self._rest_if_idle()
         self._own_stream.give_back()
         self._relay = None
@@ -282,7 +306,7 @@ class TaskQueue:
         for event, *_ in self._pending.values():
             event._failures.is_told = True
             abandon(event._task)
-        self._lock, self._is_watched = threading.RLock(), False
+        self.lock, self._is_watched, self.send_held_back = threading.RLock(), False, None
         self.retired = self.scheduler.submitted = max(self._pending, default=self.retired - 1) + 1
         self._pending.clear()
         self.scheduler.backlog = Backlog()
