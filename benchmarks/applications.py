@@ -64,7 +64,11 @@ class CupySolver:
             halos = [jacobi_mpi.face(old, axis, -1 if step < 0 else 0) for axis, step in sides]
             self._turns.append((old, new, edges, halos))
 
-    def step(self):
+    def run(self, steps):
+        for _ in range(steps):
+            self._step()
+
+    def _step(self):
         old, new, edges, halos = self._turns[0]
         for packed, edge in zip(self._faces, edges, strict=True):
             packed[...] = edge
@@ -84,7 +88,7 @@ class CupySolver:
 def time_jacobi(size, steps=40):
     ranks, start = jacobi_mpi.split_ranks(), np.random.default_rng(0).random((size,) * 3)
     solvers = jacobi_mpi.Solver(ranks, start), CupySolver(ranks, start)
-    ours, theirs = (lambda solver=solver: [solver.step() for _ in range(steps)] for solver in solvers)
+    ours, theirs = (lambda solver=solver: solver.run(steps) for solver in solvers)
     compare(f"Jacobi step, {size}^3", ours, {"CuPy": theirs}, rounds=5, per=steps)
     np.testing.assert_array_equal(*(solver.block() for solver in solvers))
 

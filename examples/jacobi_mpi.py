@@ -3,10 +3,13 @@
     mpiexec -n 2 python examples/jacobi_mpi.py
 
 Each step packs six faces into host buffers with one plan, lets MPI exchange them, and unpacks them with
-another. MPI sees only host memory, so it need not know CUDA. Needs mpi4py, and numba-cuda for a GPU.
+another. MPI sees only host memory, so it need not know CUDA. On the host the whole time loop is one
+compiled function. On a GPU, Python is left only the kernel's launch. Needs mpi4py 4, and numba-cuda for a
+GPU.
 """
 
 import argparse
+import ctypes
 import hashlib
 import time
 
@@ -17,6 +20,11 @@ from mpi4py import MPI
 import offload
 
 INTERIOR = (slice(1, -1),) * 3
+
+# Compiled code cannot call mpi4py, but it can call the library beneath it.
+_MPI, _INT, _POINTER = ctypes.CDLL(MPI.__file__), ctypes.c_int, ctypes.c_void_p
+start_all = ctypes.CFUNCTYPE(_INT, _INT, _POINTER)(("MPI_Startall", _MPI))
+wait_all = ctypes.CFUNCTYPE(_INT, _INT, _POINTER, _POINTER)(("MPI_Waitall", _MPI))
 
 
 @numba.extending.register_jitable
@@ -32,6 +40,22 @@ def sweep_on_host(new, old):
         new[z + 1, y + 1, x + 1] = average(old, z + 1, y + 1, x + 1)
 
 
+@numba.njit
+def exchange_halos(pack, unpack, requests, statuses):
+    pack()  # it follows the last sweep, which on a GPU is on the default stream
+    if start_all(len(requests), requests.ctypes) or wait_all(len(requests), requests.ctypes, statuses.ctypes):
+        raise RuntimeError("MPI could not exchange the halos")
+    unpack()
+
+
+@numba.njit(nogil=True)
+def run_on_host(grids, plans, requests, statuses, first_step, last_step):
+    for step in range(first_step, last_step):
+        pack, unpack = plans[step % 2]
+        exchange_halos(pack, unpack, requests, statuses)
+        sweep_on_host(grids[1 - step % 2], grids[step % 2])
+
+
 def gpu_sweep(new, old, gpu):
     np.row_stack = np.vstack  # numba-cuda 0.30 wants this name, which NumPy 2.5 has dropped
     from numba import cuda
@@ -44,9 +68,9 @@ def gpu_sweep(new, old, gpu):
             new[z + 1, y + 1, x + 1] = average(old, z + 1, y + 1, x + 1)
 
     cuda.select_device(gpu.ordinal)
-    arrays, (depth, height, width) = (cuda.as_cuda_array(new), cuda.as_cuda_array(old)), old[INTERIOR].shape
-    launch = kernel.specialize(*arrays)[(-(-width // 64), -(-height // 4), depth), (64, 4, 1)]
-    return lambda: launch(*arrays)
+    depth, height, width = old[INTERIOR].shape
+    launch = kernel.specialize(new, old)[(-(-width // 64), -(-height // 4), depth), (64, 4, 1)]
+    return lambda: launch(new, old)
 
 
 def face(grid, axis, position):
@@ -60,7 +84,7 @@ class Solver:
         gpus = [device for device in offload.devices() if device.plugin == "nvptx"]
         gpu = gpus[ranks.rank % len(gpus)] if gpus else None
         device = gpu.number if gpu else offload.omp_initial_device
-        grids = [offload.to_device(np.pad(block, 1), device=device) for _ in range(2)]
+        self._grids = grids = tuple(offload.to_device(np.pad(block, 1), device=device) for _ in range(2))
 
         # What leaves through the low face of an axis arrives in a neighbour's high halo, and the reverse.
         sides = [(axis, step) for axis in range(3) for step in (-1, 1)]
@@ -76,26 +100,31 @@ class Solver:
                 ranks.Send_init(outgoing[tag], target, tag),
             )
 
-        self._turns = []
-        for old, new in (grids, grids[::-1]):
-            edges = [face(old, axis, 1 if step < 0 else -2) for axis, step in sides]
-            halos = [face(old, axis, -1 if step < 0 else 0) for axis, step in sides]
-            pack = offload.plan(zip(outgoing, edges, strict=True))
-            unpack = offload.plan(zip(halos, incoming, strict=True))
-            sweep = gpu_sweep(new, old, gpu) if gpu else lambda new=new, old=old: sweep_on_host(new, old)
-            self._turns.append((old, pack, unpack, sweep))
+        handles = [message.handle for message in self._messages]
+        self._requests = np.array(handles, np.uint64).astype(f"u{MPI._sizeof(MPI.Request)}")
+        self._statuses = np.empty((len(handles), MPI._sizeof(MPI.Status)), np.uint8)
 
-    def step(self):
-        _, pack, unpack, sweep = self._turns[0]
-        pack()  # it follows the last sweep, which is on the default stream
-        MPI.Prequest.Startall(self._messages)
-        MPI.Request.Waitall(self._messages)
-        unpack()
-        sweep()
-        self._turns.reverse()
+        def plans_for(grid):
+            edges = [face(grid, axis, 1 if step < 0 else -2) for axis, step in sides]
+            halos = [face(grid, axis, -1 if step < 0 else 0) for axis, step in sides]
+            return offload.plan(zip(outgoing, edges, strict=True)), offload.plan(
+                zip(halos, incoming, strict=True)
+            )
+
+        self._plans, self._steps = tuple(map(plans_for, grids)), 0
+        self._launches = gpu and [gpu_sweep(new, old, gpu) for old, new in (grids, grids[::-1])]
+
+    def run(self, steps):
+        first, self._steps = self._steps, self._steps + steps
+        if not self._launches:
+            run_on_host(self._grids, self._plans, self._requests, self._statuses, first, self._steps)
+            return
+        for step in range(first, self._steps):
+            exchange_halos(*self._plans[step % 2], self._requests, self._statuses)
+            self._launches[step % 2]()
 
     def block(self):
-        return offload.to_host(self._turns[0][0][INTERIOR])
+        return offload.to_host(self._grids[self._steps % 2][INTERIOR])
 
 
 def split_ranks():
@@ -123,10 +152,9 @@ def main():
 
     start = np.random.default_rng(0).random((options.size,) * 3)
     solver = Solver(ranks, start[share_of(ranks.rank, ranks, options.size)])
-    solver.step()  # the first one compiles
+    solver.run(1)  # the first one compiles
     began = time.perf_counter()
-    for _ in range(options.steps - 1):
-        solver.step()
+    solver.run(options.steps - 1)
     seconds = time.perf_counter() - began
 
     if blocks := ranks.gather(solver.block()):

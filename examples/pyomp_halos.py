@@ -2,8 +2,8 @@
 
     python examples/pyomp_halos.py
 
-The grid is cut between columns, so each halo is a column: a strided section, which PyOMP's own `target update`
-cannot name. It would have to move both halves whole on every step. Needs PyOMP 0.6.
+The grid is cut between columns, so each halo is a column: a strided section, which PyOMP's own `target
+update` cannot name. It would have to move both halves whole on every step. Needs PyOMP 0.6.
 """
 
 import argparse
@@ -16,13 +16,19 @@ from numba.openmp import openmp_context as openmp
 import offload
 
 
-@njit
-def sweep(new, old, device):
-    height, width = old.shape
-    with openmp("target teams distribute parallel for collapse(2) device(device)"):
-        for y in range(1, height - 1):
-            for x in range(1, width - 1):
-                new[y, x] = (old[y - 1, x] + old[y + 1, x] + old[y, x - 1] + old[y, x + 1]) / 4
+def sweep_on(device):
+    """PyOMP needs to know a directive's device when it compiles."""
+    directive = f"target teams distribute parallel for device({device})"
+
+    @njit
+    def sweep(new, old):
+        height, width = old.shape
+        with openmp(directive):
+            for y in range(1, height - 1):
+                for x in range(1, width - 1):
+                    new[y, x] = (old[y - 1, x] + old[y + 1, x] + old[y, x - 1] + old[y, x + 1]) / 4
+
+    return sweep
 
 
 @njit
@@ -35,18 +41,25 @@ def exchange_halos(left, right, left_device, right_device):
     offload.pyomp.target_update(to=[right[:, 0], right[:, -1]], device=right_device)
 
 
-@njit
-def solve(left, right, left_device, right_device, double_steps):
-    left_spare, right_spare = left.copy(), right.copy()
-    with openmp("target data map(tofrom: left) map(to: left_spare) device(left_device)"):
-        with openmp("target data map(tofrom: right) map(to: right_spare) device(right_device)"):
-            for _ in range(double_steps):
-                exchange_halos(left, right, left_device, right_device)
-                sweep(left_spare, left, left_device)
-                sweep(right_spare, right, right_device)
-                exchange_halos(left_spare, right_spare, left_device, right_device)
-                sweep(left, left_spare, left_device)
-                sweep(right, right_spare, right_device)
+def solver_on(left_device, right_device):
+    sweep_left, sweep_right = sweep_on(left_device), sweep_on(right_device)
+    map_left = f"target data map(tofrom: left) map(to: left_spare) device({left_device})"
+    map_right = f"target data map(tofrom: right) map(to: right_spare) device({right_device})"
+
+    @njit
+    def solve(left, right, double_steps):
+        left_spare, right_spare = left.copy(), right.copy()
+        with openmp(map_left):  # noqa: SIM117  (PyOMP takes one directive at a time)
+            with openmp(map_right):
+                for _ in range(double_steps):
+                    exchange_halos(left, right, left_device, right_device)
+                    sweep_left(left_spare, left)
+                    sweep_right(right_spare, right)
+                    exchange_halos(left_spare, right_spare, left_device, right_device)
+                    sweep_left(left, left_spare)
+                    sweep_right(right, right_spare)
+
+    return solve
 
 
 def solve_with_numpy(grid, steps):
@@ -68,9 +81,10 @@ def main():
     devices = find_device_ids(type="host")[:2]
     start = np.random.default_rng(0).random((options.size, 2 * options.size))
     halves = [np.pad(half, ((0, 0), (1, 1))) for half in np.hsplit(start, 2)]
-    solve(*halves, *devices, 0)  # it compiles
+    solve = solver_on(*devices)
+    solve(*map(np.copy, halves), 1)  # it compiles
     began = time.perf_counter()
-    solve(*halves, *devices, options.steps // 2)
+    solve(*halves, options.steps // 2)
     seconds = time.perf_counter() - began
 
     result = np.hstack([half[:, 1:-1] for half in halves])

@@ -1,5 +1,6 @@
 """Each example runs as its docstring says, and checks its own result."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -35,6 +36,14 @@ def test_two_ranks_agree_with_one(run_python):
         assert f"{count} ranks" in output
         digests.add(re.search(r"Checked against NumPy; digest (\w+)", output)[1])
     assert len(digests) == 1
+
+
+def test_the_pyomp_example(run_python):
+    if not importlib.util.find_spec("numba.openmp"):
+        pytest.skip("needs PyOMP")
+    assert (
+        run_python(None, EXAMPLES / "pyomp_halos.py", "--size", "20").splitlines()[-1].startswith("Checked")
+    )
 
 
 def test_the_crops_example(run_python):

@@ -16,7 +16,7 @@ from offload.native import finaliser, prepare_finalisers
 
 # It sends a signal at a random moment of each loop over `step()`, and says what went wrong, if anything.
 _STORM = """
-    import collections, gc, random, signal, sys, time, machine, numpy as np, offload
+    import collections, gc, random, signal, sys, time, machine, numba, numpy as np, offload
     from offload.native import Word
     sys.stderr, faults, rng = sys.stdout, collections.Counter(), random.Random(0)
     device, a, b = machine.DEVICES[sys.argv[1]], np.zeros(64), np.ones(64)
@@ -42,6 +42,16 @@ _STORM = """
         offload.copy_indexed(layers, [a, b], dst_index=[1, 0], src_index=index)
         queue.copy_rects(there, b, volume=[2], dst_offsets=[[0], [3]], src_offsets=index[:, None]).wait()
 
+    @numba.njit
+    def queue_items(queue, there, a, b):
+        for place in range(8):
+            event = queue.copy(there[place : place + 1], b[place : place + 1])
+        queue.copy_many((a[:2], a[2:4]), (there[:2], there[2:4]), depends_on=event)
+        offload.copy(a[8:], there[8:])
+
+    def compiled():
+        queue_items(queue, there, a, b)
+
     index = offload.to_device(np.array([5, 2]), device=device)
     step = globals()[sys.argv[2]]
     step()
@@ -66,7 +76,7 @@ _STORM = """
 """
 
 
-@pytest.mark.parametrize("step", ["mapping", "queues", "arrays", "batches"])
+@pytest.mark.parametrize("step", ["mapping", "queues", "arrays", "batches", "compiled"])
 @pytest.mark.parametrize("place", ["host-device", "gpu"])
 def test_a_storm_of_signals(run_python, place, step):
     if place == "gpu" and FAKE:

@@ -123,24 +123,24 @@ def _unbox_handle(kind: HandleType, instance: Any, c: Any) -> Any:
 
 
 def _box(kind: Any, value: Any, c: Any) -> Any:
-    """It has no MemInfo if it is the result of a call whose exception PyOMP has dropped."""
-    members = members_of(c.context, c.builder, kind, value)
-    boxed = cgutils.alloca_once_value(c.builder, c.pyapi.get_null_object())
-    with c.builder.if_else(cgutils.is_null(c.builder, members.meminfo)) as (if_lost, otherwise):
-        with if_lost:
-            c.builder.store(c.pyapi.make_none(), boxed)
-        with otherwise:
-            details = []
-            if isinstance(kind, DeviceArrayType):
-                model = c.context.data_model_manager[kind]
-                for name in ("address", "device", "shape", "strides"):
-                    details.append(c.box(model.get_type(name), getattr(members, name)))
-            instance = c.context.nrt.meminfo_data(c.builder, members.meminfo)
-            c.builder.store(c.pyapi.call_method(instance, "_from_numba", details), boxed)
-            for detail in details:
-                c.pyapi.decref(detail)
-            c.context.nrt.decref(c.builder, kind, value)
-    return c.builder.load(boxed)
+    """It has no MemInfo if it is the result of a call whose exception PyOMP has dropped; that gives None."""
+    builder, python, members = c.builder, c.pyapi, members_of(c.context, c.builder, kind, value)
+    boxed = cgutils.alloca_once_value(builder, python.get_null_object())
+    with builder.if_then(cgutils.is_null(builder, members.meminfo)):
+        builder.store(python.make_none(), boxed)
+    # numba goes on through a tuple after one of its items has failed.
+    has_no_error = cgutils.is_null(builder, python.err_occurred())
+    with builder.if_then(builder.and_(has_no_error, cgutils.is_not_null(builder, members.meminfo))):
+        names = ("address", "device", "shape", "strides") if isinstance(kind, DeviceArrayType) else ()
+        details = [
+            c.box(c.context.data_model_manager[kind].get_type(name), getattr(members, name)) for name in names
+        ]
+        instance = c.context.nrt.meminfo_data(builder, members.meminfo)
+        builder.store(python.call_method(instance, "_from_numba", details), boxed)
+        for detail in details:
+            python.decref(detail)
+    c.context.nrt.decref(builder, kind, value)
+    return builder.load(boxed)
 
 
 def _refuse_constant(context: Any, builder: Any, kind: Any, instance: object) -> None:

@@ -84,18 +84,29 @@ class UserCall:
 
 
 class _Constants:
-    """Boxing reads constants from its function's environment, which the body of a `prange` loop can lack."""
+    """The Python objects that boxing needs, such as dtypes. They are unpickled once, along with the request.
 
-    def __init__(self, python: Any) -> None:
-        self._python = python
+    numba would read some from the function's environment, which the body of a `prange` loop can lack. The
+    others it would unpickle on each call, and lose a Ctrl-C that came then.
+    """
 
-    def add_const(self, constant: Any) -> Any:
+    def __init__(self, site: CallSite) -> None:
+        self.python = site.context.get_python_api(site.builder)
+        self.python.serialize_object, self.python.unserialize = self.add_const, self._new_reference
+        self.slot = _private_word(site.builder, f"{site.builder.function.name}.constants", self.python.pyobj)
+        self.objects: list[object] = []
+
+    def add_const(self, constant: object) -> int:
+        self.objects.append(constant)
+        return len(self.objects) - 1
+
+    def read_const(self, place: int) -> Any:
+        return self.python.tuple_getitem(self.python.builder.load(self.slot), place)
+
+    def _new_reference(self, place: int) -> Any:
+        constant = self.read_const(place)
+        self.python.incref(constant)
         return constant
-
-    def read_const(self, constant: Any) -> Any:
-        found = self._python.unserialize(self._python.serialize_object(constant))
-        self._python.decref(found)  # numba keeps all that it has unpickled
-        return found
 
 
 class _Body:
@@ -105,6 +116,7 @@ class _Body:
         self._site, self._call, self._is_unheard = site, call, is_unheard
         self._builder, self._convention = site.builder, site.context.call_conv
         self._python = site.context.get_python_api(site.builder)
+        self._constants = _Constants(site)
         self._outcome = cgutils.alloca_once_value(site.builder, I64(DECLINED))
         self._result = stack_slot(site.builder, 8)
 
@@ -130,21 +142,19 @@ class _Body:
             self._convention.return_user_exc(self._builder, CompiledFailure)
         self._convention.return_exc(self._builder)
 
-    def _link(self) -> Any:
+    def _make_link(self, slot: Any) -> None:
         builder, python = self._builder, self._python
-        slot = _private_word(builder, f"{builder.function.name}.link", I64)
-        with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load_atomic(slot, "acquire", 8))):
-            gil = python.gil_ensure()
-            address = python.unserialize(python.serialize_object(self._call))
-            with builder.if_then(cgutils.is_null(builder, address)):
-                with builder.if_then(cgutils.is_not_null(builder, self._gateway())):
-                    self._pass_to_gateway(I64(0), I64(0))
-                python.gil_release(gil)
-                self._leave()
-            builder.store_atomic(python.long_as_longlong(address), slot, "release", 8)
-            python.decref(address)
+        gil = python.gil_ensure()
+        constants = python.unserialize(python.serialize_object((*self._constants.objects, self._call)))
+        with builder.if_then(cgutils.is_null(builder, constants)):
+            with builder.if_then(cgutils.is_not_null(builder, self._gateway())):
+                self._pass_to_gateway(I64(0), I64(0))
             python.gil_release(gil)
-        return builder.load_atomic(slot, "acquire", 8)
+            self._leave()
+        builder.store(constants, self._constants.slot)
+        address = python.long_as_longlong(python.tuple_getitem(constants, len(self._constants.objects)))
+        builder.store_atomic(address, slot, "release", 8)
+        python.gil_release(gil)
 
     def _try_entry(self, link: Any) -> None:
         site, call, entry = self._site, self._call, self._load(link)
@@ -158,7 +168,7 @@ class _Body:
         return self._site.context.get_return_value(self._builder, self._call.result_type, value)
 
     def _box(self, position: int, slot: Any) -> None:
-        builder, python, constants = self._builder, self._python, _Constants(self._python)
+        builder, python, constants = self._builder, self._constants.python, self._constants
         kind, value = self._site.types[position], self._site.values[position]
         builder.store(python.get_null_object(), slot)
         with builder.if_then(cgutils.is_null(builder, python.err_occurred())):
@@ -189,9 +199,18 @@ class _Body:
         self._leave()
 
     def write(self) -> None:
-        link = self._link()
+        """The first step is written last, when the constants are known."""
+        builder = self._builder
+        slot = _private_word(builder, f"{builder.function.name}.link", I64)
+        unlinked, linked = map(builder.append_basic_block, ("unlinked", "linked"))
+        builder.cbranch(cgutils.is_null(builder, builder.load_atomic(slot, "acquire", 8)), unlinked, linked)
+        builder.position_at_end(linked)
+        link = builder.load_atomic(slot, "acquire", 8)
         self._try_entry(link)
         self._call_python(link)
+        builder.position_at_end(unlinked)
+        self._make_link(slot)
+        builder.branch(linked)
 
 
 def _drops_exceptions(site: CallSite) -> bool:
@@ -213,11 +232,19 @@ def _propagate(site: CallSite, status: Any) -> None:
         store.set_metadata("numba_exception_output", block.module.add_metadata([cgutils.true_bit]))
 
 
+def _name_entry_blocks(module: Any) -> None:
+    """PyOMP 0.6 fails on a function whose first block has another name, as that which frees a list does."""
+    for function in module.functions:
+        if function.name.startswith(".dtor.list") and function.blocks and function.blocks[0].name != "entry":
+            function.blocks[0].name = "entry"
+
+
 def emit_user_call(site: CallSite, call: UserCall) -> Any:
     """Returns a new reference. If an exception is dropped, the user's function goes on with all zeros."""
     convention, module, is_unheard = site.context.call_conv, site.builder.module, _drops_exceptions(site)
     identity = pickle.dumps((call.request, str(site.types), is_unheard))
     name = f"offload.call.{hashlib.sha256(identity).hexdigest()[:16]}"
+    _name_entry_blocks(module)
     function = module.globals.get(name)
     if function is None:
         function = ir.Function(module, convention.get_function_type(call.result_type, site.types), name)

@@ -15,16 +15,6 @@ _START = """
     from numba.openmp import njit, openmp_context as openmp
     from offload import pyomp
 
-    @njit
-    def enter(a, device):
-        with openmp("target enter data map(to: a) device(device)"):
-            pass
-
-    @njit
-    def leave(a, device):
-        with openmp("target exit data map(from: a) device(device)"):
-            pass
-
     def failure(function, *arguments, **options):
         try:
             function(*arguments, **options)
@@ -45,9 +35,22 @@ def test_without_pyomp_the_error_says_so():
 def test_from_python(run_python):
     script = """
     for device in devices:
+        entering = f"target enter data map(to: a) device({device})"
+        leaving = f"target exit data map(from: a) device({device})"
+
+        @njit
+        def enter(a):
+            with openmp(entering):
+                pass
+
+        @njit
+        def leave(a):
+            with openmp(leaving):
+                pass
+
         a = np.arange(48.0).reshape(6, 8)
         expected, unmapped = a.copy(), np.zeros(3)
-        enter(a[:4], device)
+        enter(a[:4])
         a[:] = -a
         pyomp.target_update(to=[a[:4, 1], a[3::-2, 4:].T, unmapped], device=device)
         expected[:4, 1], expected[3::-2, 4:] = a[:4, 1], a[3::-2, 4:]
@@ -61,7 +64,7 @@ def test_from_python(run_python):
         assert pyomp.mapped(a[:0], device).shape == (0, 8)
         omp.omp_set_default_device(device)
         assert pyomp.mapped(a[0]).ptr == pyomp.mapped(a[0], device).ptr
-        leave(a[:4], device)
+        leave(a[:4])
         assert a[0, 0] == 99 and "not mapped" in failure(pyomp.mapped, a[0])
     assert pyomp.mapped(a, -1) is pyomp.mapped(a, omp.omp_get_initial_device()) is a
     print(failure(pyomp.mapped, a, 99))
@@ -73,36 +76,38 @@ def test_from_python(run_python):
 def test_from_pyomps_functions(run_python):
     script = """
     @njit
-    def exchange(a, edges, device):
-        with openmp("target data map(tofrom: a) device(device)"):
-            a[:] = -a
-            pyomp.target_update(to=[a[:, 0], a[:, -1]], device=device)
-            pyomp.target_update(from_=(a[1], a[2:4, 2:4]), device=device)
-            there = pyomp.mapped(a, device)
-            with openmp("parallel for"):
-                for row in range(len(a)):
-                    offload.copy(edges[row], there[row, ::7])
-            offload.fill(there[0, 1:-1], a[1, 1] + a[2, 2])
-
-    @njit
-    def mistake(a, other, device, in_parallel):
-        with openmp("target data map(tofrom: a) device(device)"):
-            if in_parallel:
-                with openmp("parallel for"):
-                    for row in range(len(a)):
-                        offload.fill(pyomp.mapped(a, device)[row + 1], 1)
-            else:
-                offload.copy(pyomp.mapped(other, device), a)
+    def copy_edges(edges, there, first_row):
+        with openmp("parallel for"):
+            for row in range(len(edges)):
+                offload.copy(edges[row], there[first_row + row, ::7])
 
     for device in devices:
+        mapping = f"target data map(tofrom: a) device({device})"
+
+        @njit
+        def exchange(a, edges, device):
+            with openmp(mapping):
+                a[:] = -a
+                pyomp.target_update(to=[a[:, 0], a[:, -1]], device=device)
+                pyomp.target_update(from_=(a[1], a[2:4, 2:4]), device=device)
+                there = pyomp.mapped(a, device)
+                copy_edges(edges, there, 0)
+                offload.fill(there[0, 1:-1], a[1, 1] + a[2, 2])
+
+        @njit
+        def mistake(a, view, edges, first_row):
+            with openmp(mapping):
+                a[0, 0] = 0  # PyOMP does not map an array that its block never names
+                copy_edges(edges, pyomp.mapped(view, device), first_row)
+
         a, edges = np.arange(48.0).reshape(6, 8), np.zeros((6, 2))
         expected = a.copy()
         expected[:, ::7] *= -1
         expected[0, 1:-1] = 9 + 18
         exchange(a, edges, device)
         assert np.array_equal(a, expected) and np.array_equal(edges, a[:, ::7])
-        assert "are not mapped" in failure(mistake, a, a.copy(), device, False)
-        assert failure(mistake, a, a, device, True).startswith("IndexError: index 6 is out of bounds")
+        assert "are not mapped" in failure(mistake, a, a.copy(), edges, 0)
+        assert failure(mistake, a, a, edges, 1).startswith("IndexError: index 6 is out of bounds")
     print("checked")
     """
     assert run_python(_START + script) == "checked"
