@@ -58,6 +58,11 @@ libc.pthread_key_create(_FOREIGN_KEY, 0)
 
 
 @helper
+def is_main_thread() -> bool:
+    return libc.pthread_self() == _MAIN_THREAD.value
+
+
+@helper
 def mark_foreign_thread() -> None:
     libc.pthread_setspecific(_FOREIGN_KEY.value, 1)
 
@@ -81,12 +86,18 @@ def restore_exception(raised: Raised) -> None:
 @helper
 def hold_exception(held: int) -> int:
     """The address of a Raised for the exception that is set; `held`, if there is one already."""
-    raised = libc.malloc(size_of(Raised)) if not held and libc.pthread_self() == _MAIN_THREAD.value else 0
+    raised = libc.malloc(size_of(Raised)) if not held and is_main_thread() else 0
     if not raised:
         PyErr_WriteUnraisable(0)
         return held
     fetch_exception(at(Raised, raised))
     return raised
+
+
+@helper
+def hold_what_is_pending() -> int:
+    """`hold_exception`, for any that the next Python function would raise before its first line."""
+    return hold_exception(0) if Py_MakePendingCalls() else 0
 
 
 @compiled
@@ -107,7 +118,7 @@ def raise_later(held: int) -> None:
 def call_python(function: int, if_failed: int, count: int, first: int, second: int = 0) -> int:
     """Call the Python object at an address, with one or two integers. It must return an integer."""
     thread = PyGILState_Ensure()
-    held = hold_exception(0) if Py_MakePendingCalls() else 0
+    held = hold_what_is_pending()
     answer = (
         PyObject_CallFunction(function, "L", first)
         if count == 1

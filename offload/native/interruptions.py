@@ -11,7 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 from .builtins import builtin, preload
-from .callbacks import Raised, fetch_exception, hold_exception, raise_later, restore_exception
+from .callbacks import (
+    Raised,
+    fetch_exception,
+    hold_exception,
+    hold_what_is_pending,
+    raise_later,
+    restore_exception,
+)
 from .cpython import (
     Py_DecRef,
     PyErr_Clear,
@@ -63,15 +70,16 @@ def _call_with_cleanup(
 
 @builtin
 def _finalise(function: Object, instance: Object) -> None:
+    held = hold_what_is_pending()
     result = PyObject_CallFunctionObjArgs(function, instance, 0)
     if result:
         Py_DecRef(result)
     elif PyErr_ExceptionMatches(_EXCEPTION.value):
         PyErr_WriteUnraisable(function)
     else:
-        held = hold_exception(0)
+        held = hold_exception(held)
         _call_until_it_returns(function, instance)
-        raise_later(held)
+    raise_later(held)
 
 
 def with_cleanup(method: Callable[..., Any], cleanup: Callable[[Any], None]) -> Any:

@@ -1,7 +1,7 @@
 """What a call in a user's `@njit` function reaches when it runs, and how its exception gets out.
 
 `user_calls` writes the other end into the user's function, and so into the user's disk cache, which outlives
-an upgrade of offload. These must therefore stay as they are: the outcomes' numbers, the first field of a
+an upgrade of offload. These must therefore stay as they are: the numbers below, the first field of a
 Link, the parameters of an entry and of `_call_function`, and the names `_Gateway` and `CompiledFailure`.
 """
 
@@ -12,10 +12,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import libc
-from .callbacks import Raised, fetch_exception, is_foreign_thread, mark_foreign_thread
+from .callbacks import Raised, fetch_exception, is_foreign_thread, is_main_thread, mark_foreign_thread
 from .cpython import (
     Py_AddPendingCall,
     Py_DecRef,
+    Py_IncRef,
     PyErr_NormalizeException,
     PyErr_Occurred,
     PyErr_SetObject,
@@ -33,6 +34,8 @@ from .structs import Struct, Text, Word, at, local, static
 # An entry returns one of the first three, as a plugin does. After RAISED the user's function raises a
 # CompiledFailure. After ABANDONED it returns at once with no exception, which the main thread will get.
 FAILED, DONE, DECLINED, RAISED, ABANDONED = range(5)
+# What the calling function does with an exception.
+PASSES_ON, DROPS, CATCHES = range(3)
 
 
 class Link(Struct):
@@ -92,46 +95,51 @@ def _raise_deferred(unused: int) -> int:
 
 
 @helper
-def _take_exception(is_unheard: bool) -> int:
-    """numba and PyOMP drop an exception in a parallel loop, so the first one is left to the main thread.
+def _defer(exception: int) -> None:
+    """Have the main thread raise it when it next runs Python, unless another came first."""
+    if not _STATE.deferred:
+        Py_IncRef(exception)
+        _STATE.deferred = exception
+        Py_AddPendingCall(address_of(_raise_deferred), 0)
 
-    An `except` in compiled code does not tell us, so the exception may stay here for long. It loses its
-    traceback, which would keep the arrays alive.
+
+@helper
+def _take_exception(handling: int) -> int:
+    """numba drops an exception in a parallel loop, so there it is deferred.
+
+    PyOMP drops one in any `with openmp(...)` block. Nothing says whether a caller further up is in one, so
+    beside PyOMP it is deferred as well as raised. An `except` in compiled code does not tell us either, and
+    the exception may stay here for long. So it loses its traceback, which would keep the arrays alive.
     """
     raised = local(Raised)
     fetch_exception(raised)
     PyErr_NormalizeException(raised.type, raised.value, raised.traceback)
-    exception = raised.value.value
+    exception, is_dropped = raised.value.value, handling == DROPS or _is_in_parallel_loop()
     PyException_SetTraceback(exception, _STATE.none)
-    Py_DecRef(raised.type.value)
-    Py_DecRef(raised.traceback.value)
-    if not (is_unheard or _is_in_parallel_loop()):
+    if is_dropped or (handling == PASSES_ON and is_main_thread() and libc.dlsym(0, "__tgt_get_device_info")):
+        _defer(exception)
+    if not is_dropped:
         PyObject_SetAttrString(_STATE.raised, "exception", exception)
-        Py_DecRef(exception)
-        return RAISED
-    if _STATE.deferred:
-        Py_DecRef(exception)
-    else:
-        _STATE.deferred = exception
-        Py_AddPendingCall(address_of(_raise_deferred), 0)
-    return ABANDONED
+    for reference in (raised.type.value, exception, raised.traceback.value):
+        Py_DecRef(reference)
+    return ABANDONED if is_dropped else RAISED
 
 
 @compiled
-def _call_function(link: Link, outcome: int, boxed: int, result: Word, is_unheard: bool) -> int:
+def _call_function(link: Link, outcome: int, boxed: int, result: Word, handling: int) -> int:
     """Finish a call that its entry has not. The caller holds the GIL, and may have an exception set already.
 
-    `is_unheard` says that the caller would drop an exception. After DONE, `result` is a new reference.
+    After DONE, `result` is a new reference.
     """
     if not PyEval_GetGlobals():
         mark_foreign_thread()
     if PyErr_Occurred():
-        return _take_exception(is_unheard)
+        return _take_exception(handling)
     if outcome == DECLINED:
         result.value = PyObject_Vectorcall(link.function, boxed, 0, link.keywords)
     else:
         result.value = PyObject_CallFunctionObjArgs(link.raise_failure, 0)
-    return DONE if result.value else _take_exception(is_unheard)
+    return DONE if result.value else _take_exception(handling)
 
 
 def publish(

@@ -18,7 +18,7 @@ from typing import Any
 from llvmlite import ir
 from numba import TypingError, types
 
-from .links import ABANDONED, DECLINED, DONE, GATEWAY, RAISED, CompiledFailure
+from .links import ABANDONED, CATCHES, DECLINED, DONE, DROPS, GATEWAY, PASSES_ON, RAISED, CompiledFailure
 from .numba_internals import AbstractTemplate, cgutils, signature
 from .primitives import I64, CallSite, pointer, stack_slot, symbol_address
 
@@ -112,8 +112,8 @@ class _Constants:
 class _Body:
     """Writes the three steps, as a function with numba's calling convention."""
 
-    def __init__(self, site: CallSite, call: UserCall, is_unheard: bool) -> None:
-        self._site, self._call, self._is_unheard = site, call, is_unheard
+    def __init__(self, site: CallSite, call: UserCall, handling: int) -> None:
+        self._site, self._call, self._handling = site, call, handling
         self._builder, self._convention = site.builder, site.context.call_conv
         self._python = site.context.get_python_api(site.builder)
         self._constants = _Constants(site)
@@ -134,7 +134,7 @@ class _Body:
         return self._load(symbol_address(self._builder, GATEWAY.symbol_name))
 
     def _pass_to_gateway(self, link: Any, boxed: Any) -> None:
-        arguments = [link, self._builder.load(self._outcome), boxed, self._result, I64(int(self._is_unheard))]
+        arguments = [link, self._builder.load(self._outcome), boxed, self._result, I64(self._handling)]
         self._builder.store(self._site.call(self._gateway(), arguments), self._outcome)
 
     def _leave(self) -> None:
@@ -213,10 +213,14 @@ class _Body:
         builder.branch(linked)
 
 
-def _drops_exceptions(site: CallSite) -> bool:
-    """Whether the call is in the body of a `prange` loop, or in any `with openmp(...)` block of PyOMP's."""
-    is_in_region = getattr(site.builder, "_lowerer_push_alloca_callbacks", 0) > 0
-    return is_in_region or "numba_parfor_gufunc" in site.builder.function.name
+def _handling_at(builder: Any) -> int:
+    """Exceptions are dropped in the body of a `prange` loop, and in PyOMP's `with openmp(...)` blocks."""
+    if (
+        getattr(builder, "_lowerer_push_alloca_callbacks", 0) > 0
+        or "numba_parfor_gufunc" in builder.function.name
+    ):
+        return DROPS
+    return CATCHES if hasattr(builder, "_in_try_block") else PASSES_ON
 
 
 def _propagate(site: CallSite, status: Any) -> None:
@@ -226,7 +230,7 @@ def _propagate(site: CallSite, status: Any) -> None:
     """
     block = site.builder.block
     site.context.call_conv.return_status_propagate(site.builder, status)
-    if getattr(site.builder, "_in_try_block", False):
+    if _handling_at(site.builder) == CATCHES:
         return
     for store in (each for each in block.instructions if isinstance(each, ir.StoreInstr)):
         store.set_metadata("numba_exception_output", block.module.add_metadata([cgutils.true_bit]))
@@ -241,8 +245,8 @@ def _name_entry_blocks(module: Any) -> None:
 
 def emit_user_call(site: CallSite, call: UserCall) -> Any:
     """Returns a new reference. If an exception is dropped, the user's function goes on with all zeros."""
-    convention, module, is_unheard = site.context.call_conv, site.builder.module, _drops_exceptions(site)
-    identity = pickle.dumps((call.request, str(site.types), is_unheard))
+    convention, module, handling = site.context.call_conv, site.builder.module, _handling_at(site.builder)
+    identity = pickle.dumps((call.request, str(site.types), handling))
     name = f"offload.call.{hashlib.sha256(identity).hexdigest()[:16]}"
     _name_entry_blocks(module)
     function = module.globals.get(name)
@@ -252,7 +256,7 @@ def emit_user_call(site: CallSite, call: UserCall) -> Any:
         function.attributes.add("noinline")
         builder = ir.IRBuilder(function.append_basic_block("entry"))
         values = convention.decode_arguments(builder, site.types, function)
-        _Body(CallSite(site.context, builder, site.types, values), call, is_unheard).write()
+        _Body(CallSite(site.context, builder, site.types, values), call, handling).write()
     status, result = convention.call_function(
         site.builder, function, call.result_type, site.types, site.values
     )

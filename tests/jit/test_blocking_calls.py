@@ -222,7 +222,7 @@ def test_a_failure_in_a_parallel_loop_is_raised_once(run_python, layer):
             offload.copy(dst[row], src[row, int(is_bad) :])
 
         @numba.njit(parallel=True)
-        def copy_rows(dst, src, bad, through_helper):
+        def copy_rows(dst, src, bad, through_helper, queue):
             for row in numba.prange(len(src)):
                 if through_helper:
                     copy_row(dst, src, row, bad[row])
@@ -235,7 +235,7 @@ def test_a_failure_in_a_parallel_loop_is_raised_once(run_python, layer):
                 dst, bad = offload.empty(src.shape, float, device=0), np.zeros(8, bool)
                 bad[rows] = True
                 try:
-                    copy_rows(dst, src, bad, through_helper)
+                    copy_rows(dst, src, bad, through_helper, offload.Queue(0))
                     print((offload.to_host(dst) == src).all())
                 except ValueError as error:
                     print(str(error)[:22])

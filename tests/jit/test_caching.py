@@ -57,6 +57,7 @@ def test_what_they_hold_is_as_it_was():
     assert binding.address_of_symbol("offload.native.links._Gateway")
     outcomes = links.FAILED, links.DONE, links.DECLINED, links.RAISED, links.ABANDONED
     assert (outcomes, links.Link.entry.offset) == ((0, 1, 2, 3, 4), 0)
+    assert (links.PASSES_ON, links.DROPS, links.CATCHES) == (0, 1, 2)
     assert Operand._fields[:7] == (
         "address",
         "shape",

@@ -81,6 +81,18 @@ def test_from_pyomps_functions(run_python):
             for row in range(len(edges)):
                 offload.copy(edges[row], there[first_row + row, ::7])
 
+    @numba.njit
+    def upload(view, device):
+        pyomp.target_update(to=view, device=device, present=True)
+
+    @numba.njit
+    def try_upload(view, device):
+        try:
+            pyomp.target_update(to=view, device=device, present=True)
+        except Exception:
+            return False
+        return True
+
     for device in devices:
         mapping = f"target data map(tofrom: a) device({device})"
 
@@ -100,6 +112,12 @@ def test_from_pyomps_functions(run_python):
                 a[0, 0] = 0  # PyOMP does not map an array that its block never names
                 copy_edges(edges, pyomp.mapped(view, device), first_row)
 
+        @njit
+        def mistake_in_helper(a, view):
+            with openmp(mapping):
+                a[0, 0] = 0
+                upload(view, device)
+
         a, edges = np.arange(48.0).reshape(6, 8), np.zeros((6, 2))
         expected = a.copy()
         expected[:, ::7] *= -1
@@ -108,6 +126,8 @@ def test_from_pyomps_functions(run_python):
         assert np.array_equal(a, expected) and np.array_equal(edges, a[:, ::7])
         assert "are not mapped" in failure(mistake, a, a.copy(), edges, 0)
         assert failure(mistake, a, a, edges, 1).startswith("IndexError: index 6 is out of bounds")
+        assert "are not mapped" in failure(mistake_in_helper, a, edges) == failure(upload, edges, device)
+        assert not try_upload(edges, device) and failure(mistake_in_helper, a, a) is None
     print("checked")
     """
     assert run_python(_START + script) == "checked"
