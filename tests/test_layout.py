@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("native", "core", "transfer", "conversion", "hostcopy", "device", "dispatch", "entry"),
-    *("interop", "inflight", "arrays", "queues", "openmp", "mapping", "fortran", "testing", "jit"),
+    *("interop", "inflight", "arrays", "queues", "openmp", "mapping", "fortran", "testing", "pyomp", "jit"),
 ]
 PLUGINS = ["host", "nvptx"]
 

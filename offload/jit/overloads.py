@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 from numba import TypingError, types
 
-from .. import pyomp
 from ..arrays import copying, creation, duplicates, explanation, indexed, many, pinning, plans
 from ..core.errors import last_error
 from ..device import allocation, registry
@@ -16,6 +15,8 @@ from ..native.numba_internals import infer_global, lower_builtin
 from ..native.primitives import CallSite
 from ..native.user_calls import ArgumentTypes, template_for
 from ..openmp import dependences, routines, tasks
+from ..pyomp import mapped as pyomp_mapped
+from ..pyomp import target_update as pyomp_update
 from ..queues.queue import Queue
 from ..queues.task_queue import Event
 from .calls import emit_operation
@@ -60,8 +61,8 @@ _FUNCTIONS: dict[Callable[..., Any], Any] = {
     dependences.depobj: DependenceType(),
     mapping_routines.omp_target_is_present: _INTEGER,
     mapping_routines.omp_get_mapped_ptr: _ADDRESS,
-    pyomp.mapped: _mapped_type,
-    pyomp.target_update: types.none,
+    pyomp_mapped: _mapped_type,
+    pyomp_update: types.none,
 }
 _METHODS: dict[type, dict[Any, Any]] = {
     PlanType: {plans.Plan.__call__: types.none},
@@ -106,7 +107,7 @@ def _check_arguments(name: str, kinds: ArgumentTypes) -> None:
 
 
 def _declare(function: Callable[..., Any], result: Any, key: Any, *receiver: Any) -> type:
-    name = ("pyomp." if function.__module__ == pyomp.__name__ else "") + function.__qualname__
+    name = ("pyomp." if function in (pyomp_mapped, pyomp_update) else "") + function.__qualname__
 
     def result_type(kinds: ArgumentTypes) -> Any:
         _check_arguments(name, kinds)

@@ -10,8 +10,8 @@ from typing import Any
 from llvmlite import binding
 
 from ..device import registry
+from ..mapping.table import Mapping, MappingError
 from ..transfer.blocks import HOST
-from .table import Mapping, MappingError
 
 
 @functools.cache

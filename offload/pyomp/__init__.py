@@ -5,9 +5,9 @@
 
 from typing import Any
 
-from .mapping import views
-from .mapping.items import Arrays
-from .mapping.pyomp_table import table_for
+from ..mapping import views
+from ..mapping.items import Arrays
+from .table import table_for
 
 __all__ = ["mapped", "target_update"]
 
