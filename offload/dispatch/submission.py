@@ -13,6 +13,7 @@ from . import capture
 from .executor import run
 from .ordering import follow_current_streams, follow_stream
 from .pending import follow_queued_work
+from .small_copies import copy_small_block
 from .tasks import add_batch, as_task
 from .validation import validate_block
 
@@ -51,6 +52,8 @@ def execute_block(builder: BlockBuilder, dst_stream: int, src_stream: int, polic
     """Validate and copy a normalised Block, after its operands' streams, as if its source were read first."""
     if policy.divert:
         return call(policy.divert, policy, builder) != 0
+    if not (dst_stream or src_stream) and copy_small_block(builder, policy):
+        return True
     if not (
         validate_block(builder)
         and follow_stream(policy, builder.block.dst.region.device, dst_stream)

@@ -1,12 +1,12 @@
 """`copy` and `fill`, which is a copy from a view that broadcasts."""
 
 from ..device.contract import ExecutionPolicy
+from ..dispatch.small_copies import copy_small_views
 from ..dispatch.submission import execute_block
 from ..native import compiled, helper, local
 from ..transfer.blocks import HOST
 from ..transfer.builder import BlockBuilder
 from ..transfer.views import View, is_empty, pair_views
-from .small_copies import copy_if_small
 
 BRIEF_BYTES = 128 << 10
 
@@ -23,7 +23,7 @@ def may_take_long(dst: View, src: View, nbytes: int, policy: ExecutionPolicy) ->
 @compiled
 def copy_views(dst: View, src: View, policy: ExecutionPolicy, is_fill: bool, conversion: int = 0) -> bool:
     """`dst[...] = src`. The conversion is as in `pair_views`."""
-    if not (conversion or policy.divert or policy.is_deferred) and copy_if_small(dst, src):
+    if not conversion and copy_small_views(dst, src, policy):
         return True
     builder = local(BlockBuilder)
     if not pair_views(builder, dst, src, conversion):

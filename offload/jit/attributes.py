@@ -114,7 +114,16 @@ def _lower_length(context: Any, builder: Any, call: Any, values: tuple[Any, ...]
     return builder.extract_value(_members(site).shape, 0)
 
 
+def _type_iteration(_: Any) -> Callable[[Any], None]:
+    def typer(kind: Any) -> None:
+        if isinstance(kind, DeviceArrayType):
+            raise TypingError("compiled code cannot iterate over a DeviceArray; loop over `range(len(d))`")
+
+    return typer
+
+
 type_callable(len)(_type_length)
+type_callable("getiter")(_type_iteration)
 for _owner in (DeviceArrayType, HandleType):
     infer_getattr(
         type(

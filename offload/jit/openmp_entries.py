@@ -65,7 +65,7 @@ class IsAccessible(Struct):
     device_num: Value
 
 
-@compiled
+@helper
 def _put_integers(integers: Integers, value: Value) -> None:
     is_readable = value.rank == ABSENT or value.device == HOST
     integers.length = length_of(value) if is_readable else -1

@@ -9,11 +9,12 @@ from numba import TypingError, types
 from ..arrays import copying, creation, duplicates, explanation, indexed, many, pinning, plans
 from ..core.errors import last_error
 from ..device import allocation, registry
+from ..interop.destinations import temporary_error
 from ..mapping import constructs
 from ..mapping import routines as mapping_routines
 from ..native.numba_internals import infer_global, lower_builtin
 from ..native.primitives import CallSite
-from ..native.user_calls import ArgumentTypes, template_for
+from ..native.user_calls import ArgumentTypes, takes_fancy_index, template_for
 from ..openmp import dependences, routines, tasks
 from ..pyomp import mapped as pyomp_mapped
 from ..pyomp import target_update as pyomp_update
@@ -109,8 +110,10 @@ def _check_arguments(name: str, kinds: ArgumentTypes) -> None:
 def _declare(function: Callable[..., Any], result: Any, key: Any, *receiver: Any) -> type:
     name = ("pyomp." if function in (pyomp_mapped, pyomp_update) else "") + function.__qualname__
 
-    def result_type(kinds: ArgumentTypes) -> Any:
+    def result_type(kinds: ArgumentTypes, template: Any) -> Any:
         _check_arguments(name, kinds)
+        if "dst" in kinds and takes_fancy_index(template, list(kinds).index("dst") - len(receiver), "dst"):
+            raise TypingError(str(temporary_error(function.__name__)))
         return result if isinstance(result, types.Type) else result(kinds)
 
     def lower(context: Any, builder: Any, call: Any, values: tuple[Any, ...]) -> Any:
@@ -122,7 +125,7 @@ def _declare(function: Callable[..., Any], result: Any, key: Any, *receiver: Any
 
 
 def _refuse(function: Any, advice: str) -> None:
-    def refuse(_: ArgumentTypes) -> NoReturn:
+    def refuse(*_: Any) -> NoReturn:
         raise TypingError(f"offload.{function.__name__} does not work in compiled code; {advice}")
 
     def takes_anything(*arguments: Any, **keywords: Any) -> None: ...

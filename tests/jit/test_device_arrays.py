@@ -127,6 +127,9 @@ _GLOBAL = offload.empty(1, float, device=HOST_DEVICES[0])
     [
         (lambda d: d[np.arange(2)], "see `offload.copy_indexed`"),
         (lambda d: d[0, 0, 0, 0], "too many indices"),
+        (lambda d: [len(row) for row in d], "loop over `range"),
+        (lambda d: offload.copy(np.zeros((9, 6))[np.arange(5)], d[0]), "dst is a temporary copy"),
+        (lambda d: offload.fill(value=1, dst=np.zeros((9, 6))[:, np.arange(5)]), "dst is a temporary copy"),
         (lambda d: d.sum(), "read its items with `offload.copy`"),
         (lambda d: d[0, 0, 0] + 1, "DeviceArray"),
         (lambda d: np.sum(d), "DeviceArray"),
@@ -142,6 +145,21 @@ _GLOBAL = offload.empty(1, float, device=HOST_DEVICES[0])
 def test_what_cannot_be_compiled_says_what_to_use(cube, function, advice):
     with pytest.raises(numba.TypingError, match=advice):
         numba.njit(function)(cube)
+
+
+def test_a_fancy_index_may_make_a_source_or_a_named_destination(cube):
+    @numba.njit
+    def pick(queue, a, d):
+        picked = a[np.array([0, 1])]
+        offload.copy(picked, d[:2])
+        queue.copy(a[:2], picked[np.array([1, 0])]).wait()
+
+    result = np.zeros_like(CUBE)
+    with offload.Queue(-1) as queue:
+        pick(queue, result, cube)
+        with pytest.raises(numba.TypingError, match="dst is a temporary copy"):
+            numba.njit(lambda queue, a: queue.copy(a[np.array([0])], a[:1]))(queue, result)
+    assert np.array_equal(result[:2], CUBE[1::-1])
 
 
 def test_each_public_function_is_compiled_or_has_advice():
