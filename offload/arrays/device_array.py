@@ -53,7 +53,7 @@ class DeviceArray(OwnArray):
     Views, exports and plans share ownership of the storage.
     """
 
-    __slots__ = ()
+    __slots__ = ("_for_kernels",)  # see jit/kernel_arguments.py
 
     def __init__(self, operand: Operand) -> None:
         self._operand = operand

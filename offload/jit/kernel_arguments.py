@@ -5,9 +5,10 @@ with which code on the CPU would read the GPU's addresses. So the answer depends
 """
 
 import functools
+import math
 import sys
 from types import FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import from_dtype, types
@@ -64,7 +65,23 @@ def _in_kernels(shape: tuple[int, ...], strides: tuple[int, ...], dtype: ItemTyp
     layout = SimpleNamespace(
         strides_in_bytes=strides, is_contiguous_c=is_c, is_contiguous_f=is_f, is_contiguous_any=is_c or is_f
     )
-    return kind, {"shape": shape, "dtype": dtype, "size": int(np.prod(shape)), "_layout": layout}
+    return kind, {"shape": shape, "dtype": dtype, "size": math.prod(shape), "_layout": layout}
+
+
+class _ForKernels(NamedTuple):
+    type: Any
+    description: SimpleNamespace  # with the attributes that numba-cuda reads of a StridedMemoryView
+
+
+def _for_kernels(array: DeviceArray) -> _ForKernels | None:
+    """A launch asks four times, so the array keeps the answer."""
+    known: _ForKernels | None = getattr(array, "_for_kernels", None)
+    if known is None:
+        operand = array._operand
+        if form := _in_kernels(operand.shape, operand.strides, operand.dtype, operand.device):
+            known = _ForKernels(form[0], SimpleNamespace(ptr=operand.address, **form[1]))
+            array._for_kernels = known  # type: ignore[attr-defined]
+    return known
 
 
 def _numba_type(array: DeviceArray) -> Any:
@@ -76,8 +93,8 @@ def _numba_type(array: DeviceArray) -> Any:
         ranks = range(len(operand.shape) + 1)
         _types_on_cpu[operand.dtype] = tuple(device_array_type(operand.dtype, rank) for rank in ranks)
         return device_array_type(operand.dtype, len(operand.shape))
-    if role == _NUMBA_CUDA and (known := _in_kernels(*operand[1:3], operand.dtype, operand.device)):
-        return known[0]
+    if role == _NUMBA_CUDA and (known := _for_kernels(array)):
+        return known.type
     raise AttributeError("_numba_type_")
 
 
@@ -117,19 +134,19 @@ def _numba_type_quickly(array: Object) -> Object:
 
 def _is_cuda_memory(array: DeviceArray) -> bool:
     """Only a launch is told so. The rest of numba.cuda would go on to treat the array as one of its own."""
-    operand, asker = array._operand, sys._getframe(1).f_back
+    asker = sys._getframe(1).f_back
     is_launch = asker is not None and asker.f_code.co_name == "_to_strided_memory_view"
-    return is_launch and _in_kernels(*operand[1:3], operand.dtype, operand.device) is not None
+    return is_launch and _for_kernels(array) is not None
 
 
 def _describe_for_launch(array: DeviceArray) -> SimpleNamespace:
     """As an export does, it waits for our queued work on the array."""
-    operand = array._operand
-    before_handing_over("a kernel's launch", operand)
-    share(operand.owner)
-    return SimpleNamespace(
-        ptr=operand.address, **_in_kernels(*operand[1:3], operand.dtype, operand.device)[1]
-    )
+    known = _for_kernels(array)
+    if known is None:
+        raise AttributeError("_strided_memory_view_shim")
+    before_handing_over("a kernel's launch", array._operand)
+    share(array._operand.owner)
+    return known.description
 
 
 # The last two are private to numba-cuda. A release that does not ask for them takes the array through DLPack.

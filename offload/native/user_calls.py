@@ -54,13 +54,15 @@ def template_for(
 
 def takes_fancy_index(template: Any, position: int, keyword: str) -> bool:
     """Whether the function that is being typed calls by this rule with an argument such as `a[indices]`."""
-    inference = template.context.callstack[0].typeinfer if template.context.callstack else None
+    if not template.context.callstack:  # a later pass asks again
+        return False
+    inference = template.context.callstack[0].typeinfer
 
     def types_of(variable: Any) -> list[Any]:
         kinds = inference.typevars[variable.name].get()
         return [each for kind in kinds for each in (kind if isinstance(kind, types.BaseTuple) else [kind])]
 
-    for block in inference.func_ir.blocks.values() if inference else ():
+    for block in inference.func_ir.blocks.values():
         selections = [
             each
             for each in block.find_exprs("getitem")
