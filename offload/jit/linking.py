@@ -1,6 +1,6 @@
 """What each call from compiled code is linked to: its Python function, and an entry if one suits its types.
 
-Users' caches hold the name of `link`, its parameters, and the names of the operations. Those are the public
+Users' caches hold the name of `link`, its parameters, and the names of the operations. Most are public
 names, and the function gets its arguments by keyword, so a cached call means what a Python program's would.
 """
 
@@ -29,7 +29,6 @@ from .values import ARRAY, CONSTANT, HANDLE, INTEGERS, NUMBER, VALUES_VERSION, K
 
 Kinds = dict[str, Kind]
 Test = Callable[[Kind], bool]
-_NONE = Kind(CONSTANT)
 _WIDEST = np.iinfo(np.int64)
 _EXACT_IN_DOUBLE = 2**53
 
@@ -143,10 +142,8 @@ def _find_entry(name: str, link: CopyLink, kinds: Kinds) -> int:
     if name not in _ENTRIES:
         return 0
     entry, prepare = _ENTRIES[name]
-    expected, tests = (
-        list(entry.__annotations__["given"].field_types),
-        _RECTANGLE_TESTS if name == "copy_rects" else _TESTS,
-    )
+    expected = list(entry.__annotations__["given"].field_types)
+    tests = _RECTANGLE_TESTS if name == "copy_rects" else _TESTS
     suits = list(kinds)[: len(expected)] == expected and all(
         tests.get(parameter, _is_integer)(kind) for parameter, kind in kinds.items()
     )
@@ -192,9 +189,11 @@ def _refuse_index(index: int, length: int) -> NoReturn:
 
 
 def _refuse_step() -> None:
+    """It raises as `select` does for a step of 0."""
     range(0)[::0]
 
 
+# The operations that compiled code needs for attributes and views, which have no public function.
 _INTERNAL: dict[str, Callable[..., Any]] = {
     "refuse_index": _refuse_index,
     "refuse_step": _refuse_step,

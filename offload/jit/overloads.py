@@ -14,7 +14,7 @@ from ..mapping import constructs
 from ..mapping import routines as mapping_routines
 from ..native.numba_internals import infer_global, lower_builtin
 from ..native.primitives import CallSite
-from ..native.user_calls import ArgumentTypes, takes_fancy_index, template_for
+from ..native.typing_rules import ArgumentTypes, takes_fancy_index, template_for
 from ..openmp import dependences, routines, tasks
 from ..pyomp import mapped as pyomp_mapped
 from ..pyomp import target_update as pyomp_update

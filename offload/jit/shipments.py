@@ -147,9 +147,8 @@ _SENDER.value = id(_send_all)
 
 
 def gather_for_queue(queue: Queue, operation: bytes) -> None:
-    Shipment(queue._tasks, lambda: queue._new_event(operation)).open(
-        Sender(address_of(queue._tasks.scheduler))
-    )
+    shipment = Shipment(queue._tasks, lambda: queue._new_event(operation))
+    shipment.open(Sender(address_of(queue._tasks.scheduler)))
 
 
 def gather_for_tasks(operation: bytes, dst_device: int, src_device: int) -> None:

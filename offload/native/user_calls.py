@@ -9,78 +9,16 @@ All that goes there is the same few steps, written straight as LLVM IR, since an
 
 import contextlib
 import hashlib
-import inspect
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
-from numba import TypingError, types
 
 from .links import ABANDONED, CATCHES, DECLINED, DONE, DROPS, GATEWAY, PASSES_ON, RAISED, CompiledFailure
-from .numba_internals import AbstractTemplate, cgutils, signature
+from .numba_internals import cgutils
 from .primitives import I64, CallSite, pointer, stack_slot, symbol_address
-
-ArgumentTypes = dict[str, Any]  # by the parameters' names; one that was left out has numba's Omitted
-
-
-def template_for(
-    key: Any, function: Callable[..., Any], result_type: Callable[[ArgumentTypes, Any], Any], *receiver: Any
-) -> type:
-    """numba's typing rule for calls with the parameters of `function`. A method's has a `receiver` type.
-
-    `result_type` gets the arguments' types, and the rule itself.
-    """
-    # numba mishandles keyword-only parameters.
-    parameters = [
-        each.replace(kind=each.POSITIONAL_OR_KEYWORD)
-        for each in inspect.signature(function).parameters.values()
-    ]
-    python_signature = inspect.Signature(parameters)
-
-    def generic(template: Any, arguments: tuple[Any, ...], keywords: ArgumentTypes) -> Any:
-        try:
-            given = python_signature.bind(*receiver, *arguments, **keywords).arguments
-        except TypeError as error:
-            raise TypingError(f"{function.__name__}: {error}") from None
-        kinds = {each.name: given.get(each.name, types.Omitted(each.default)) for each in parameters}
-        call = signature(result_type(kinds, template), *kinds.values()).replace(pysig=python_signature)
-        return call.as_method() if receiver else call
-
-    members = {"key": staticmethod(key), "generic": generic, "prefer_literal": True}
-    return type(function.__name__, (AbstractTemplate,), members)
-
-
-def takes_fancy_index(template: Any, position: int, keyword: str) -> bool:
-    """Whether the function that is being typed calls by this rule with an argument such as `a[indices]`."""
-    if not template.context.callstack:  # a later pass asks again
-        return False
-    inference = template.context.callstack[0].typeinfer
-
-    def types_of(variable: Any) -> list[Any]:
-        kinds = inference.typevars[variable.name].get()
-        return [each for kind in kinds for each in (kind if isinstance(kind, types.BaseTuple) else [kind])]
-
-    for block in inference.func_ir.blocks.values():
-        selections = [
-            each
-            for each in block.find_exprs("getitem")
-            if any(isinstance(kind, types.Array | types.List) for kind in types_of(each.index))
-        ]
-        fancy = {
-            step.target.name
-            for step in block.body
-            if any(getattr(step, "value", None) is each for each in selections) and step.target.is_temp
-        }
-        for call in block.find_exprs("call") if fancy else ():
-            argument = call.args[position] if position < len(call.args) else dict(call.kws).get(keyword)
-            rules = [
-                getattr(kind, "templates", [getattr(kind, "template", None)]) for kind in types_of(call.func)
-            ]
-            if argument and argument.name in fancy and any(type(template) in each for each in rules):
-                return True
-    return False
 
 
 def call_cpython(builder: Any, name: str, result: Any, argument: Any) -> Any:
@@ -155,9 +93,9 @@ class _Body:
         self._result = stack_slot(site.builder, 8)
 
     @contextlib.contextmanager
-    def _if_outcome(self, comparison: str, outcome: int) -> Iterator[None]:
+    def _if_outcome(self, outcome: int) -> Iterator[None]:
         with self._builder.if_then(
-            self._builder.icmp_signed(comparison, self._builder.load(self._outcome), I64(outcome))
+            self._builder.icmp_signed("==", self._builder.load(self._outcome), I64(outcome))
         ):
             yield
 
@@ -172,7 +110,7 @@ class _Body:
         self._builder.store(self._site.call(self._gateway(), arguments), self._outcome)
 
     def _leave(self) -> None:
-        with self._if_outcome("==", RAISED):
+        with self._if_outcome(RAISED):
             self._convention.return_user_exc(self._builder, CompiledFailure)
         self._convention.return_exc(self._builder)
 
@@ -194,7 +132,7 @@ class _Body:
         site, call, entry = self._site, self._call, self._load(link)
         with cgutils.if_likely(self._builder, cgutils.is_not_null(self._builder, entry)):
             self._builder.store(site.call(entry, [link, call.put_values(site), self._result]), self._outcome)
-            with self._if_outcome("==", DONE):
+            with self._if_outcome(DONE):
                 result = call.read_result(site, call.result_type, self._load(self._result))
                 self._convention.return_value(self._builder, self._for_return(result))
 
@@ -220,7 +158,7 @@ class _Body:
         self._pass_to_gateway(link, builder.ptrtoint(boxed, I64))
         for slot in slots:
             python.decref(builder.load(slot))
-        with self._if_outcome("==", DONE):
+        with self._if_outcome(DONE):
             answer = builder.inttoptr(self._load(self._result), python.pyobj)
             result = python.to_native_value(call.result_type, answer)
             python.decref(answer)
