@@ -23,11 +23,11 @@ from ..interop.operand import Operand, is_dense
 from ..native import Object, Struct, builtin, static
 from ..native.cpython import (
     Py_DecRef,
-    PyDict_GetItem,
+    Py_IncRef,
+    PyDict_GetItemWithError,
     PyEval_GetGlobals,
     PyObject_CallFunctionObjArgs,
     PyObject_GetAttr,
-    PySequence_GetItem,
     PyTuple_GetItem,
     PyTuple_Size,
 )
@@ -119,16 +119,17 @@ _SHAPE, _DTYPE = map(Operand._fields.index, ("shape", "dtype"))
 def _numba_type_quickly(array: Object) -> Object:
     """numba asks twice for each call, and in Python that would take ten times as long as the call."""
     asker = PyEval_GetGlobals()
-    module = asker and PyDict_GetItem(asker, _OBJECTS.name_key)
-    if module and PyDict_GetItem(_OBJECTS.programs, module):
+    module = asker and PyDict_GetItemWithError(asker, _OBJECTS.name_key)
+    if module and PyDict_GetItemWithError(_OBJECTS.programs, module):
         operand = PyObject_GetAttr(array, _OBJECTS.operand_key)
         if not operand:
             return 0
-        by_rank = PyDict_GetItem(_OBJECTS.types_on_cpu, PyTuple_GetItem(operand, _DTYPE))
+        by_rank = PyDict_GetItemWithError(_OBJECTS.types_on_cpu, PyTuple_GetItem(operand, _DTYPE))
         rank = PyTuple_Size(PyTuple_GetItem(operand, _SHAPE))
         Py_DecRef(operand)
         if by_rank and rank < PyTuple_Size(by_rank):
-            return PySequence_GetItem(by_rank, rank)
+            Py_IncRef(PyTuple_GetItem(by_rank, rank))
+            return PyTuple_GetItem(by_rank, rank)
     return PyObject_CallFunctionObjArgs(_OBJECTS.numba_type, array, 0)
 
 
