@@ -104,7 +104,7 @@ def empty(
     `kind` is "device", "managed" (or "unified") or "pinned". Without a GPU, pinned is ordinary memory. With
     `xp=torch` or `xp=cupy`, that library allocates it, and it is that library's array.
     """
-    number = device if type(device) is int else registry.device_number(device)
+    number = device if type(device) is int and device >= HOST else registry.device_number(device)
     lengths: Any = (shape,) if type(shape) is int or not np.iterable(shape) else shape
     # Equal dtypes can differ in their metadata, so only the plain ones can serve as a key.
     is_plain = isinstance(dtype, (str, type)) or getattr(dtype, "isbuiltin", 0) == 1

@@ -65,7 +65,8 @@ def _listed(count: int | None, objects: DependObjects) -> list[Dependence]:
 
 
 def _queue_for(dst_device_num: int, src_device_num: int) -> TaskQueue:
-    queues, key = _state.thread.queues, (int(dst_device_num), int(src_device_num))
+    key = registry.device_number(dst_device_num), registry.device_number(src_device_num)
+    queues = _state.thread.queues
     if key not in queues:
         dst, src = map(registry.target, key)
         queues[key] = TaskQueue(src if dst.number == HOST else dst)

@@ -117,7 +117,7 @@ def test_bad_arguments_make_no_task():
     assert omp_target_memset_async(dst, 1, 9, -1) == 0
     assert omp_target_memcpy_async(dst, src, 0, 0, 0, -1, -1, 0, "ignored") == 0
     with pytest.raises(ValueError, match="use one of in, out, inout"):
-        depobj("mutexinoutset", dst)
+        depobj("source", dst)
     offload.taskwait()
     assert not dst.any()
 
