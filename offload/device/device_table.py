@@ -8,11 +8,11 @@ from ..core.cores import usable_core_count
 from ..core.errors import recording_failure
 from ..core.threads import choose_affinity
 from ..hostcopy.pool import POOL
-from ..native import Atomic, Struct, atomic_load, callback, helper, inline, libc, size_of, static
+from ..native import Atomic, Struct, Word, atomic_load, callback, helper, inline, libc, size_of, static
 from ..transfer.blocks import HOST
 from . import registry
 from .contract import Operations
-from .registry import MAX_DEVICES
+from .registry import DEFAULT_KEY, MAX_DEVICES
 
 
 class DeviceEntry(Struct):
@@ -36,7 +36,7 @@ os.register_at_fork(after_in_child=lambda: libc.memset(DEVICE_TABLE, 0, size_of(
 
 def require_open(device: int) -> None:
     """`open_device`, for callers in Python."""
-    target = registry.target(device)
+    target = registry.numbered(device)
     with registry.set_up_lock():
         entry = entry_of(device)
         if entry.is_open[0]:
@@ -74,3 +74,20 @@ def is_open(device: int) -> bool:
 def open_device(device: int) -> bool:
     """Make `entry_of(device)` valid, or fail."""
     return is_open(device) or _open_in_python(device)
+
+
+@callback
+def _inherit_default_device() -> bool:
+    with recording_failure():
+        registry.default_device()
+        return True
+    return False
+
+
+@helper
+def read_default_device(number: Word) -> bool:
+    """Find this thread's default device, or fail. Only a thread's first use of it takes the GIL."""
+    if not (libc.pthread_getspecific(DEFAULT_KEY.value) or _inherit_default_device()):
+        return False
+    number.value = libc.pthread_getspecific(DEFAULT_KEY.value) >> 1
+    return True

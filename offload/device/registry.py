@@ -10,14 +10,13 @@ from typing import Any
 
 from ..core import settings
 from ..core.errors import FatalDeviceError, OffloadError
-from ..native import Word, libc
+from ..native import Word, libc, static
 from ..transfer.blocks import HOST
 from .contract import API_VERSION, DLPACK_CUDA, MemoryManager, Plugin, StreamManager
 from .spellings import read_spelling
 
 DeviceLike = Any  # a number, None for the default, a name such as "cuda:0", or PyTorch's or CuPy's object
-INVALID_DEVICE = -4
-DEFAULT_DEVICE = -5
+INVALID_DEVICE, DEFAULT_DEVICE = -4, -5  # libgomp's `omp_invalid_device` and `omp_default_device`
 MAX_DEVICES = 1024
 _HOST_PLUGIN, _CUDA_PLUGIN = "host", "nvptx"
 
@@ -180,11 +179,12 @@ def devices() -> list[Device]:
 
 
 def device_number(device: DeviceLike) -> int:
-    """None is the default device. It need not exist."""
+    """None and DEFAULT_DEVICE are this thread's default device. It need not exist."""
     if device is None:
         return default_device()
     if hasattr(device, "__index__"):
-        return operator.index(device)
+        number = operator.index(device)
+        return default_device() if number == DEFAULT_DEVICE else number
     is_gpu, ordinal = read_spelling(device)
     if not is_gpu:
         return HOST
@@ -197,8 +197,12 @@ def device_number(device: DeviceLike) -> int:
 
 
 def target(device: DeviceLike) -> Target:
-    """The device with this number or name. Both -1 and N are the host."""
-    number = device if type(device) is int else device_number(device)
+    """The device with this number or name."""
+    return numbered(device if type(device) is int and device != DEFAULT_DEVICE else device_number(device))
+
+
+def numbered(number: int) -> Target:
+    """The device with this number, which means the same on every thread. Both -1 and N are the host."""
     if number == INVALID_DEVICE:
         raise FatalDeviceError(
             "the device is omp_invalid_device (the default if offloading is mandatory and impossible)"
@@ -240,19 +244,24 @@ def gpu_holding(address: int) -> int:
     return gpu_number(ordinal)
 
 
-# Each thread's default device is under a pthread key, since the threads of a `prange` loop have no lasting
-# Python state. The key holds the number doubled plus one, so that 0 means unset.
-_default_key = Word()
-libc.pthread_key_create(_default_key, 0)
+class _DefaultKey(Word):
+    """The pthread key that holds each thread's default device, doubled plus one so that 0 means unset.
+
+    A `threading.local` would not do, since the threads of a `prange` loop have no lasting Python state.
+    """
+
+
+DEFAULT_KEY = static(_DefaultKey)
+libc.pthread_key_create(DEFAULT_KEY, 0)
 _main_default = Word()
 _default_cache = threading.local()  # asking for the key takes as long as a small host copy
 
 
 def set_default_device(device: int) -> None:
-    number = operator.index(device)
+    number = device_number(operator.index(device))
     if not -(2**31) <= number < 2**31:
         raise ValueError(f"{number} is no device number")
-    libc.pthread_setspecific(_default_key.value, 2 * number + 1)
+    libc.pthread_setspecific(DEFAULT_KEY.value, 2 * number + 1)
     _default_cache.number = number
     if threading.get_ident() == threading.main_thread().ident:
         _main_default.value = 2 * number + 1
@@ -267,9 +276,9 @@ def _initial_default_device() -> int:
 def default_device() -> int:
     number: int | None = getattr(_default_cache, "number", None)
     if number is None:
-        stored = libc.pthread_getspecific(_default_key.value)
+        stored = libc.pthread_getspecific(DEFAULT_KEY.value)
         if not stored:
             stored = _main_default.value or 2 * _initial_default_device() + 1
-            libc.pthread_setspecific(_default_key.value, stored)
+            libc.pthread_setspecific(DEFAULT_KEY.value, stored)
         number = _default_cache.number = stored >> 1
     return number

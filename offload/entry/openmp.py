@@ -9,10 +9,11 @@ from typing import Annotated
 
 from ..core.errors import fail, report
 from ..device.contract import ExecutionPolicy
-from ..device.device_table import entry_of, open_device
+from ..device.device_table import entry_of, open_device, read_default_device
+from ..device.registry import DEFAULT_DEVICE
 from ..dispatch.submission import BLOCKING, execute_block
 from ..dispatch.validation import validate_range
-from ..native import Struct, Text, address_of, compiled, helper, local, static
+from ..native import Struct, Text, Word, address_of, compiled, helper, local, static
 from ..transfer.blocks import HOST, side_of
 from ..transfer.builder import BlockBuilder, add_axis, begin, normalise, place
 from ..transfer.layouts import DST, MAX_RANK, SIZE_LIMIT, SRC, overflows
@@ -175,10 +176,16 @@ def _lay_out(builder: BlockBuilder, side: int, call: Call, element_size: int, na
 
 
 @helper
-def _opens(device_num: int) -> bool:
-    if device_num == UNREADABLE:
+def _opens(argument: Argument) -> bool:
+    """It replaces `omp_default_device` by a real number, since a task runs on another thread."""
+    if argument.device_num == UNREADABLE:
         return fail(EINVAL, "a device number is not an integer of 64 bits")
-    return open_device(device_num)
+    if argument.device_num == DEFAULT_DEVICE:
+        default = local(Word)
+        if not read_default_device(default):
+            return False
+        argument.device_num = default.value
+    return open_device(argument.device_num)
 
 
 @helper
@@ -197,7 +204,7 @@ def _has_no_volume(call: Call) -> bool:
 @helper
 def _carry_out(call: Call, policy: ExecutionPolicy) -> bool:
     dst, src = call.dst, call.src
-    if not (_opens(dst.device_num) and _opens(src.device_num) and _has_valid_lists(call)):
+    if not (_opens(dst) and _opens(src) and _has_valid_lists(call)):
         return False
     # A flat call of no bytes may well get NULL, from `omp_target_alloc(0, ...)`.
     if _has_no_volume(call) and not (call.routine == MEMCPY_RECT and (_is_null(dst) or _is_null(src))):
