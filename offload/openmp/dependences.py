@@ -14,7 +14,10 @@ from ..interop.readers import NotAnArrayError, address_in, describe
 from ..interop.views import addresses_of
 from ..queues.task_queue import Event
 
-_KINDS = ("in", "out", "inout")
+KINDS = ("in", "out", "inout", "mutexinoutset", "inoutset")
+# Consecutive tasks of one of these kinds form a set, whose members do not wait for each other. Tasks of the
+# kind "mutexinoutset" must only not overlap in time, and running them in order is one way to ensure that.
+_SET_KINDS = ("in", "inoutset")
 _TOKENS = 2**66  # a token's address is its hash, counted from here, where no memory is
 # A task gets at most about this many dependencies for each depend object. More are joined into one.
 _MOST_TO_LIST = 32
@@ -40,13 +43,13 @@ def _token_address(token: Any) -> int:
 
 
 def depobj(kind: str, storage: Any) -> Dependence:
-    """A depend object for the `_async` routines. `kind` is "in", "out" or "inout".
+    """A depend object for the `_async` routines. `kind` is one of those of OpenMP's `depend` clause.
 
     `storage` is an array, an address, or any other object as a token; equal tokens are one token. A task
-    waits for the earlier ones whose storage overlaps its own, unless both only read it.
+    waits for the earlier ones whose storage overlaps its own, unless both are "in" or both are "inoutset".
     """
-    if kind not in _KINDS:
-        raise ValueError(f"depobj: the kind is {kind!r}; use one of {', '.join(_KINDS)}")
+    if kind not in KINDS:
+        raise ValueError(f"depobj: the kind is {kind!r}; use one of {', '.join(KINDS)}")
     address = address_in(storage)
     if address is None and not isinstance(storage, bytes | np.generic):
         with contextlib.suppress(NotAnArrayError):
@@ -56,18 +59,29 @@ def depobj(kind: str, storage: Any) -> Dependence:
 
 
 class _Segment(NamedTuple):
-    """Addresses with one history: the task that wrote them last, and those that have read them since."""
+    """Addresses with one history: the latest set of tasks, and the leaders, which each member follows."""
 
     start: int
     stop: int
-    writers: list[Event]
-    readers: list[Event]
+    leaders: list[Event]
+    members: list[Event]
+    kind: str = "in"  # of the set
+
+    def awaited_by(self, kind: str) -> list[Event]:
+        return self.leaders if kind == self.kind else self.leaders + self.members
+
+    def with_member(self, kind: str, task: Event) -> "_Segment":
+        """A task of another kind begins a new set, which the old one leads."""
+        if kind == self.kind:
+            self.members.append(task)
+            return self
+        return self._replace(leaders=self.members[:] or self.leaders, members=[task], kind=kind)
 
     def tasks(self) -> list[Event]:
-        return [task for task in self.writers + self.readers if task._may_matter]
+        return [task for task in self.leaders + self.members if task._may_matter]
 
     def may_matter(self) -> bool:
-        return any(task._may_matter for task in itertools.chain(self.writers, reversed(self.readers)))
+        return any(task._may_matter for task in itertools.chain(self.leaders, reversed(self.members)))
 
 
 _start_of, _stop_of = operator.itemgetter(0), operator.itemgetter(1)
@@ -101,9 +115,10 @@ class DependenceTable:
             return
         for segment in segments:
             is_split = segment.start < each.addresses.start or each.addresses.stop < segment.stop
-            if len(segment.readers) > _MOST_TO_LIST and is_split:
-                readers = [task for task in segment.readers if task._may_matter]
-                segment.readers[:] = [join(readers)] if len(readers) > _MOST_TO_LIST // 2 else readers
+            is_to_lead = each.kind in _SET_KINDS and each.kind != segment.kind
+            if len(segment.members) > _MOST_TO_LIST and (is_split or is_to_lead):
+                members = [task for task in segment.members if task._may_matter]
+                segment.members[:] = [join(members)] if len(members) > _MOST_TO_LIST // 2 else members
 
     def predecessors(self, dependences: list[Dependence], join: Join) -> list[Event]:
         tasks = []
@@ -111,27 +126,27 @@ class DependenceTable:
             if each.addresses:
                 self._simplify(each, join)
                 for segment in self._segments[self._meeting(each.addresses)]:
-                    tasks += segment.writers if each.kind == "in" else segment.writers + segment.readers
+                    tasks += segment.awaited_by(each.kind)
         return [task for task in tasks if task._may_matter]
 
     def _enter(self, each: Dependence, task: Event) -> None:
         start, stop, meeting = each.addresses.start, each.addresses.stop, self._meeting(each.addresses)
         old = self._segments[meeting]
-        new = [old[0]._replace(stop=start, readers=old[0].readers[:])] if old and old[0].start < start else []
+        new = [old[0]._replace(stop=start, members=old[0].members[:])] if old and old[0].start < start else []
         after = (
-            [old[-1]._replace(start=stop, readers=old[-1].readers[:])] if old and stop < old[-1].stop else []
+            [old[-1]._replace(start=stop, members=old[-1].members[:])] if old and stop < old[-1].stop else []
         )
-        if each.kind != "in":  # whoever follows this task follows those that it has followed
+        if each.kind not in _SET_KINDS:  # whoever follows this task follows those that it has followed
             new.append(_Segment(start, stop, [task], []))
         else:
             for segment in old:
                 if start < segment.start:
-                    new.append(_Segment(start, segment.start, [], [task]))
-                segment.readers.append(task)
-                new.append(_Segment(max(start, segment.start), min(stop, segment.stop), *segment[2:]))
+                    new.append(_Segment(start, segment.start, [], [task], each.kind))
+                inside = segment._replace(start=max(start, segment.start), stop=min(stop, segment.stop))
+                new.append(inside.with_member(each.kind, task))
                 start = segment.stop
             if start < stop:
-                new.append(_Segment(start, stop, [], [task]))
+                new.append(_Segment(start, stop, [], [task], each.kind))
         self._segments[meeting] = new + after
 
     def enter(self, dependences: list[Dependence], task: Event) -> None:
@@ -145,6 +160,6 @@ class DependenceTable:
     def _prune(self) -> None:
         """Forget the tasks that are over. It comes so seldom that its cost for each task is constant."""
         for segment in self._segments:
-            segment.readers[:] = [task for task in segment.readers if task._may_matter]
+            segment.members[:] = [task for task in segment.members if task._may_matter]
         self._segments = [segment for segment in self._segments if segment.may_matter()]
-        self._until_pruning = sum(1 + len(segment.readers) for segment in self._segments) + 16
+        self._until_pruning = sum(1 + len(segment.members) for segment in self._segments) + 16
