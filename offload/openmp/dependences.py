@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -56,6 +56,21 @@ def depobj(kind: str, storage: Any) -> Dependence:
             return Dependence(kind, range(*addresses_of(describe(storage))[1:]), storage)
     address = _token_address(storage) if address is None else address
     return Dependence(kind, range(address, address + 1), storage)
+
+
+def listed_dependences(count: int | None, objects: Iterable[Dependence] | None) -> list[Dependence]:
+    """Read the last two arguments of an `_async` routine."""
+    if count is None:
+        objects = list(objects or ())
+        count = len(objects)
+    if operator.index(count) == 0:
+        return []
+    listed = list(itertools.islice(objects or (), max(count, 0)))
+    if len(listed) != count or not all(isinstance(each, Dependence) for each in listed):
+        raise ValueError(
+            f"depobj_count is {count}, but depobj_list does not hold that many results of `depobj`"
+        )
+    return listed
 
 
 class _Segment(NamedTuple):

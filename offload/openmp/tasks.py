@@ -5,8 +5,6 @@ A bad argument gets the blocking routine's result at once, and makes no task.
 
 import collections
 import functools
-import itertools
-import operator
 import os
 import threading
 from collections.abc import Iterable
@@ -20,7 +18,7 @@ from ..interop.destinations import as_destination_pointer
 from ..interop.readers import as_pointer
 from ..queues.task_queue import Event, TaskQueue
 from ..transfer.blocks import HOST
-from .dependences import Dependence, DependenceTable
+from .dependences import Dependence, DependenceTable, listed_dependences
 from .from_python import has_started, refusal, submit_pointers
 
 _NAMES = {
@@ -50,20 +48,6 @@ _state = _State()
 os.register_at_fork(after_in_child=lambda: _State.__init__(_state))
 
 
-def _listed(count: int | None, objects: DependObjects) -> list[Dependence]:
-    if count is None:
-        objects = list(objects or ())
-        count = len(objects)
-    if operator.index(count) == 0:
-        return []
-    listed = list(itertools.islice(objects or (), max(count, 0)))
-    if len(listed) != count or not all(isinstance(each, Dependence) for each in listed):
-        raise ValueError(
-            f"depobj_count is {count}, but depobj_list does not hold that many results of `depobj`"
-        )
-    return listed
-
-
 def _queue_for(dst_device_num: int, src_device_num: int) -> TaskQueue:
     key = registry.device_number(dst_device_num), registry.device_number(src_device_num)
     queues = _state.thread.queues
@@ -81,7 +65,11 @@ def _join(queue: TaskQueue, routine: int, earlier: list[Event]) -> Event:
 
 def _spawn(count: int | None, objects: DependObjects, routine: int, dst: Any, src: Any, *rest: Any) -> int:
     try:
-        dependences, dst, src = _listed(count, objects), as_destination_pointer(dst), as_pointer(src)
+        dependences, dst, src = (
+            listed_dependences(count, objects),
+            as_destination_pointer(dst),
+            as_pointer(src),
+        )
     except (TypeError, ValueError):
         return refusal(routine)
     event = Event(_NAMES[routine], FailureGroup())
