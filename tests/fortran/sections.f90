@@ -55,6 +55,32 @@ contains
     call callback(pairs)
   end subroutine
 
+  subroutine pass_kinds(callback) bind(c)
+    procedure(any_array) :: callback
+    character(kind=selected_char_kind("ISO_10646"), len=2) :: wide(2) = ["ab", "cd"]
+    call callback(int([-1, 2], c_int8_t))
+    call callback(int([-1, 2], c_int32_t))
+    call callback(int([-1, 2], c_int64_t))
+    call callback(real([-1, 2], c_float))
+    call callback(real([-1, 2], c_double))
+    call callback(cmplx([-1, 2], kind=c_double))
+    call callback([.true., .false.])
+    call callback(wide)
+  end subroutine
+
+  subroutine pass_shapes(callback) bind(c)
+    procedure(any_array) :: callback
+    integer(c_int) :: a(3, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 3), i
+    a = reshape([(i, i=1, 9)], shape(a))
+    call callback(a(3:1:-2, :, :, :, :, :, :, :, :, :, :, :, :, :, :))
+    call pass_assumed_size(a)
+  contains
+    subroutine pass_assumed_size(b)
+      integer(c_int) :: b(3, *)
+      call callback(b)
+    end subroutine
+  end subroutine
+
   subroutine pass_empty(callback) bind(c)
     procedure(allocatable_array) :: callback
     real(c_double), allocatable :: d(:)

@@ -1,4 +1,4 @@
-"""Descriptors, allocatables and assignment, and real descriptors from gfortran."""
+"""Descriptors, allocatables and assignment, and real descriptors from gfortran and flang."""
 
 import ctypes
 import itertools
@@ -235,7 +235,7 @@ def test_the_devices_copy_of_a_descriptor_stays_current(place):
     assert (fields()[0], device_descriptor(left)) == (0, address)
 
 
-def test_flangs_layout_and_broken_descriptors():
+def test_broken_descriptors():
     def read(version=20240719, rank=1, extent=3, **options):
         double, other = 28, 0
         packed = struct.pack(
@@ -259,13 +259,16 @@ def test_flangs_layout_and_broken_descriptors():
         assign(read(), np.zeros(2))
 
 
-@pytest.fixture(scope="module")
-def fortran(tmp_path_factory):
-    if not shutil.which("gfortran"):
-        pytest.skip("gfortran is not installed, so there is nothing to make real descriptors with")
+@pytest.fixture(scope="module", params=["gfortran", "flang"])
+def fortran(request, tmp_path_factory):
+    """Debian puts the release into the name of its flang."""
+    names = [request.param, *(f"{request.param}-{release}" for release in range(30, 19, -1))]
+    compiler = next(filter(None, map(shutil.which, names)), None)
+    if not compiler:
+        pytest.skip(f"{request.param} is not installed, so there is nothing to make real descriptors with")
     directory = tmp_path_factory.mktemp("fortran")
     source = Path(__file__).with_name("sections.f90")
-    subprocess.run(["gfortran", "-shared", "-fPIC", source, "-o", "sections.so"], cwd=directory, check=True)
+    subprocess.run([compiler, "-shared", "-fPIC", source, "-o", "sections.so"], cwd=directory, check=True)
     return ctypes.CDLL(directory / "sections.so")
 
 
@@ -274,7 +277,7 @@ def callback(function):
 
 
 @pytest.mark.parametrize("place", DEVICES)
-def test_a_section_from_gfortran_goes_to_a_device_and_back(fortran, place):
+def test_a_compilers_section_goes_to_a_device_and_back(fortran, place):
     there, seen = Descriptor.allocatable("f8", 2, DEVICES[place]), []
 
     def reverse(section):
@@ -288,7 +291,7 @@ def test_a_section_from_gfortran_goes_to_a_device_and_back(fortran, place):
     assert values(there.section(None, 3)) == [706, 406, 106, -194]
 
 
-def test_gfortrans_types(fortran):
+def test_a_compilers_types(fortran):
     seen = []
     fortran.pass_types(callback(lambda each: seen.append((each.dtype.str[1:], values(each)))))
     assert seen == [
@@ -301,12 +304,46 @@ def test_gfortrans_types(fortran):
     ]
 
 
-def test_gfortrans_empty_allocatable(fortran):
+def test_a_compilers_kinds(fortran):
+    seen = []
+    fortran.pass_kinds(callback(lambda each: seen.append((each.dtype.str[1:], values(each)))))
+    assert seen == [
+        *((kind, [-1, 2]) for kind in ("i1", "i4", "i8", "f4", "f8", "c16")),
+        ("i4", [1, 0]),
+        ("U2", ["ab", "cd"]),
+    ]
+
+
+def test_a_compilers_long_doubles_are_plain_bytes(fortran):
+    seen = []
+    fortran.pass_long_doubles(callback(lambda each: seen.append((each.dtype.str[1:], each.shape))))
+    size = np.dtype(np.longdouble).itemsize
+    assert seen == [(f"V{size}", (3, 2)), (f"V{2 * size}", (3, 2))]
+
+
+def test_a_compilers_highest_rank_and_assumed_size(fortran):
+    seen = []
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def read(address):
+        try:
+            each = Descriptor.from_cfi(address)
+            seen.append((each.lower_bounds, each.shape, offload.to_host(each.array).ravel("F").tolist()))
+        except ValueError as error:
+            seen.append(str(error))
+
+    fortran.pass_shapes(read)
+    assert seen[0] == ((0,) * 15, (2, *[1] * 13, 3), [3, 1, 6, 4, 9, 7])
+    assert "assumed-size" in seen[1]
+
+
+def test_a_compilers_empty_allocatable(fortran):
     seen = []
     fortran.pass_empty(callback(lambda each: seen.append((each.is_allocated, each.shape))))
     assert seen == [(True, (0,))]
 
 
+@pytest.mark.parametrize("fortran", ["gfortran"], indirect=True)
 def test_a_device_descriptor_is_what_gfortran_writes(fortran):
     def after_the_address(address):
         return ctypes.string_at(address + 8, 16 + 2 * 24)
