@@ -1,15 +1,21 @@
 """The command line: `python -m offload info`, `demo` and `check`."""
 
 import argparse
+import fnmatch
 import sys
 import timeit
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 import offload
 from offload.core import settings
 from offload.device import registry
+from offload.testing import reports
+from offload.testing.outcomes import Status
+from offload.testing.rules import RULES
+
+_SECONDS_PER_CASE = 60
 
 
 def info() -> None:
@@ -52,8 +58,7 @@ def demo() -> None:
     print("Checked: the block matches, and nothing around it changed.")
 
 
-def check() -> None:
-    """run the conformance checks on the host and on every device"""
+def _check_own_devices() -> None:
     names = {offload.omp_initial_device: "the host"} | {
         device.number: device.name for device in offload.devices()
     }
@@ -70,13 +75,57 @@ def check() -> None:
         sys.exit(f"offload: {failures} of {len(names)} failed")
 
 
+def _check_runtime(library: str, junit: BinaryIO | None, patterns: list[str], timeout: float) -> None:
+    for pattern in patterns:
+        if not fnmatch.filter(RULES, pattern):
+            raise ValueError(f"no rule's name matches {pattern!r}; try a pattern such as 'rect.*'")
+    rules = [rule for name, rule in RULES.items() if any(fnmatch.fnmatch(name, each) for each in patterns)]
+    results = reports.check_runtime(library, rules, timeout)
+    if junit:
+        with junit:
+            reports.write_junit(junit, library, results)
+    if any(result.status == Status.FAILED for result in results):
+        sys.exit(1)
+
+
+def check(
+    runtime: str | None = None,
+    junit: BinaryIO | None = None,
+    rule: list[str] | None = None,
+    timeout: float | None = None,
+) -> None:
+    """run the conformance checks on the host and on every device, or on any OpenMP runtime"""
+    if runtime is not None:
+        _check_runtime(runtime, junit, rule or ["*"], timeout or _SECONDS_PER_CASE)
+    elif junit or rule or timeout:
+        raise ValueError("--junit, --rule and --timeout need --runtime; for our own, pass --runtime offload")
+    else:
+        _check_own_devices()
+
+
+def duration(text: str) -> float:
+    if not 0 < float(text) <= 1e6:
+        raise ValueError
+    return float(text)
+
+
+def _add_check_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--runtime", metavar="LIBRARY", help="a path, a name such as libgomp.so.1, pyomp, or offload")
+    add("--junit", metavar="FILE", type=argparse.FileType("wb"), help="also write the results as JUnit XML")
+    add("--rule", metavar="PATTERN", action="append", help="run only the rules that match, such as 'rect.*'")
+    add("--timeout", metavar="SECONDS", type=duration, help=f"for each case (default: {_SECONDS_PER_CASE})")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m offload", description=offload.__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
     for command in (info, demo, check):
         commands.add_parser(command.__name__, help=command.__doc__).set_defaults(run=command)
+    _add_check_options(commands.choices["check"])
+    options = vars(parser.parse_args())
     try:
-        parser.parse_args().run()
+        options.pop("run")(**options)
     except (offload.OffloadError, ValueError) as error:
         sys.exit(f"offload: {error}")
 

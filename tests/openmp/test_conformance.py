@@ -1,39 +1,71 @@
-"""OpenMP's rules for the copying routines, over every pair of memories, every route and every kind of caller.
+"""The rules of `offload.testing`, on every kind of device and memory, every route and every kind of caller.
 
-`test_mapping` has the rules of the data environment, and `test_openmp_tasks` those of depend objects.
+Where OpenMP leaves a rule open, offload is held to what its manual promises. `test_mapping` has the rules of
+the data environment.
 """
 
 import itertools
+import types
 
 import numpy as np
 import pytest
 from blocks import Mirrored
 from callers import CALLERS
-from machine import GPUS, PLACES, overridden
+from machine import DEVICES, GPU, GPUS, HOST_DEVICES, OPAQUE_DEVICES, PLACES, overridden
 
 import offload
+from offload.testing.conformance import breach
+from offload.testing.prototypes import CONST_POINTER, POINTER, PROTOTYPES, SIZES, is_device_number
+from offload.testing.rectangles import Rectangle, rectangle
+from offload.testing.rules import RULES
 from offload_plugins.nvptx import routes
 from offload_plugins.nvptx.tuning import TUNING
 
-NUMBERS = {name: place["device"] for name, place in PLACES.items()} | {"pinned": -1}
+HOST = offload.omp_get_initial_device()
+# Pinned and managed memory get device numbers of their own, which `with_kinds` takes back.
+KINDS = {1000: ("pinned", -1), 1001: ("managed", GPU)}
+NUMBERS = DEVICES | {"host": HOST} | {kind: number for number, (kind, _) in KINDS.items()}
 
-# The parameters that libgomp's own tests pass: volume, dst and src offsets, dst and src dimensions.
-LIBGOMP_CASES = {
-    "target-12, past dimension 0": ([128], [0], [1], [128], [128]),
-    "target-12, rank 3": ([6, 3, 2], [0, 0, 1], [3, 0, 1], [6, 3, 3], [9, 4, 3]),
-    "target-12, rows spill over": ([6, 3, 2], [0, 0, 1], [3, 0, 1], [6, 3, 2], [6, 4, 3]),
-    "rect-async-1": ([1, 2, 3], [0, 0, 0], [0, 0, 0], [3, 4, 5], [2, 3, 4]),
-    "rect-async-2": ([2, 2, 3], [0, 0, 0], [0, 0, 0], [3, 4, 5], [2, 3, 4]),
-}
-for volume, dst_at, src_at, shape in (
-    ([13], [12], [13], [30]),
-    ([16, 7], [5, 3], [2, 1], [30, 10]),
-    ([5, 17, 10], [5, 3, 2], [2, 1, 4], [10, 30, 15]),
-    ([5, 17, 10, 14], [5, 3, 2, 7], [2, 1, 4, 5], [10, 30, 15, 25]),
-):
-    origin = [0] * len(shape)
-    LIBGOMP_CASES[f"rect-1, part of rank {len(shape)}"] = volume, dst_at, src_at, shape, shape
-    LIBGOMP_CASES[f"rect-1, all of rank {len(shape)}"] = shape, origin, origin, shape, shape
+
+def with_kinds(caller):
+    """A caller's routines, for which `omp_target_alloc` can also give pinned and managed memory."""
+    routines, arrays = vars(offload) | vars(CALLERS[caller]), {}
+
+    def spelt(parameter, c_type, argument):
+        """As the compiled caller takes it."""
+        if c_type in (POINTER, CONST_POINTER):
+            return np.uintp(argument or 0)
+        if c_type == SIZES:
+            return argument or ()
+        return KINDS[argument][1] if is_device_number(parameter) and argument in KINDS else argument
+
+    def renumbering(name):
+        kinds = PROTOTYPES[name].parameters
+        return lambda *arguments: routines[name](*map(spelt, kinds, kinds.values(), arguments))
+
+    def allocate(nbytes, device):
+        if device not in KINDS:
+            return offload.omp_target_alloc(nbytes, device)
+        array = offload.empty(nbytes, "u1", **PLACES[KINDS[device][0]])
+        arrays[address := array.ctypes.data if isinstance(array, np.ndarray) else array.ptr] = array
+        return address
+
+    def free(address, device):
+        return arrays.pop(address) if device in KINDS else offload.omp_target_free(address, device)
+
+    own = {"omp_target_alloc": allocate, "omp_target_free": free}
+    return types.SimpleNamespace(**routines | {name: renumbering(name) for name in PROTOTYPES} | own)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_rule(name):
+    """The other tests have every pair of devices. The large rules are too slow for a plugin in Python."""
+    rule = RULES[name]
+    numbers = [GPU, HOST] if rule.is_large else [*GPUS[:2], HOST_DEVICES[0], OPAQUE_DEVICES[0], HOST]
+    all_devices = [each for each in rule.scope(numbers) if len(each) < 2 or GPU in each or HOST in each]
+    cases = list(rule.cases(all_devices))
+    assert all(hasattr(offload, need) for need in rule.program(cases[0], HOST).needs)
+    assert breach(rule, all_devices, offload) is None
 
 
 def _ways(pairs):
@@ -41,42 +73,14 @@ def _ways(pairs):
     return [
         pytest.param((*pair, route), id="-".join((*pair, route)))
         for pair in pairs
-        for route in (routes.BY_NAME if {NUMBERS[place] for place in pair} & set(GPUS) else ["auto"])
+        for route in (routes.BY_NAME if set(pair) & {"gpu", "other-gpu", "managed"} else ["auto"])
     ]
-
-
-class Pair:
-    def __init__(self, dst, src):
-        self.dst, self.src, self.numbers = dst, src, (NUMBERS[dst], NUMBERS[src])
-
-    def check_rect(self, omp, volume, dst_at, src_at, dst_shape, src_shape, size=4, numbers=None):
-        """Each side gets exactly the memory from its origin to the block's last byte."""
-        sides = []
-        for seed, (place, at, shape) in enumerate(
-            [(self.dst, dst_at, dst_shape), (self.src, src_at, src_shape)]
-        ):
-            strides = size * np.cumprod([1, *shape[:0:-1]])[::-1]
-            nbytes = int(np.dot(np.add(at, volume) - 1, strides)) + size
-            memory = Mirrored(place, nbytes, np.random.default_rng(seed))
-            sides += (
-                memory,
-                np.ndarray(volume, f"V{size}", memory.expected, np.dot(at, strides), strides.tolist()),
-            )
-        dst, expected_dst, src, expected_src = sides
-        lists = volume, dst_at, src_at, dst_shape, src_shape
-        result = omp.omp_target_memcpy_rect(
-            dst.address, src.address, size, len(volume), *lists, *(numbers or self.numbers)
-        )
-        assert result == 0, offload.last_error()
-        expected_dst[...] = expected_src
-        dst.check()
-        src.check()
 
 
 def _preferring(way):
     *places, route = way
     with overridden(TUNING, preferred_route=routes.BY_NAME[route]):
-        yield Pair(*places)
+        yield tuple(NUMBERS[place] for place in places)
 
 
 @pytest.fixture(params=_ways(itertools.product(PLACES, repeat=2)))
@@ -89,90 +93,66 @@ def one_place(request):
     yield from _preferring(request.param)
 
 
-class TestMemcpyRect:
-    def test_libgomps_own_cases(self, pair):
-        for omp, case in zip(itertools.cycle(CALLERS.values()), LIBGOMP_CASES.values()):
-            pair.check_rect(omp, *case)
-
-    def test_the_lists_count_elements_in_c_order(self, pair):
-        rng = np.random.default_rng(list(f"{pair.dst}{pair.src}".encode()))
-        for omp in [*CALLERS.values()] * 2:
-            volume = rng.integers(1, 5, rng.integers(1, 6))
-            dst_at, src_at, dst_margin, src_margin = rng.integers(0, 3, (4, len(volume)))
-            shapes = volume + dst_at + dst_margin, volume + src_at + src_margin
-            pair.check_rect(omp, volume, dst_at, src_at, *shapes, size=int(rng.choice([1, 3, 8, 24])))
-
-    def test_an_origin_may_lie_outside_its_allocation(self, pair):
-        """As the base pointer of a mapped section does. The second bias takes it below zero."""
-        for omp, rows_before in itertools.product(CALLERS.values(), (100, 2**44)):
-            dst, src = Mirrored(pair.dst, 8 * 64), Mirrored(pair.src, 6 * 64)
-            origins = (np.uintp((side.address - rows_before * 64) % 2**64) for side in (dst, src))
-            lists = [4, 6], [rows_before + 2, 3], [rows_before + 1, 9], [0, 64], [0, 64]
-            assert omp.omp_target_memcpy_rect(*origins, 1, 2, *lists, *pair.numbers) == 0
-            dst.expected.reshape(8, 64)[2:6, 3:9] = src.expected.reshape(6, 64)[1:5, 9:15]
-            dst.check()
-
-    @pytest.mark.parametrize("caller", CALLERS)
-    def test_null_pointers_ask_for_the_rank(self, caller):
-        rect = CALLERS[caller].omp_target_memcpy_rect
-        for numbers in itertools.product([*NUMBERS.values(), offload.omp_invalid_device], repeat=2):
-            assert rect(0, 0, 0, 0, [], [], [], [], [], *numbers) == 64
-            assert rect(0, 0, 0, 1, [0], [0], [0], [0], [0], *numbers) == 64
-        assert offload.omp_target_memcpy_rect(None, None, 0, 0, *[None] * 5, 0, 0) == 64
-
-    def test_the_promised_rank_works(self, one_place):
-        volume, shape = ([each, 1, 1, 1, 1, 1, 1, 1] * 8 for each in (2, 3))
-        for omp in CALLERS.values():
-            one_place.check_rect(omp, volume, [0] * 64, np.subtract(shape, volume), volume, shape, size=2)
-
-    def test_no_volume_copies_nothing(self, one_place):
-        dst, src = Mirrored(one_place.dst, 60), Mirrored(one_place.src, 61)
-        for omp, volume in itertools.product(CALLERS.values(), ([0, 2, 2], [2, 0, 2], [2, 2, 0])):
-            lists = volume, [0] * 3, [1] * 3, [3, 4, 5], [3, 4, 5]
-            assert omp.omp_target_memcpy_rect(dst.address, src.address, 1, 3, *lists, *one_place.numbers) == 0
-        dst.check()
-
-    def test_the_source_is_read_first(self, one_place):
-        memory = Mirrored(one_place.dst, 90)
-        grid, pointers = memory.expected.reshape(9, 10), (memory.address, memory.address)
-        for omp in CALLERS.values():
-            lists = [7, 8], [2, 1], [0, 2], [9, 10], [9, 10]
-            assert omp.omp_target_memcpy_rect(*pointers, 1, 2, *lists, *one_place.numbers) == 0
-            grid[2:, 1:9] = grid[:7, 2:].copy()
-            memory.check()
+def check_in_turns(rules, pair):
+    """The callers take turns, and the pair decides who starts."""
+    callers = itertools.islice(itertools.cycle(CALLERS), sum(pair) % len(CALLERS), None)
+    for rule, caller in zip(rules, callers, strict=False):
+        all_devices = [devices for devices in (pair, pair[:1]) if len(devices) == arity(rule)]
+        assert breach(rule, all_devices, with_kinds(caller)) is None, (rule.name, caller)
 
 
-class TestMemcpy:
-    def test_the_length_and_offsets_are_bytes(self, pair):
-        dst, src = Mirrored(pair.dst, 500), Mirrored(pair.src, 400)
-        for omp, (length, to, start) in zip(
-            CALLERS.values(), [(400, 100, 0), (1, 0, 399), (77, 3, 5)], strict=True
-        ):
-            assert omp.omp_target_memcpy(dst.address, src.address, length, to, start, *pair.numbers) == 0
-            dst.expected[to : to + length] = src.expected[start : start + length]
-            dst.check()
-
-    def test_no_length_needs_no_memory(self, one_place):
-        for omp in CALLERS.values():
-            assert omp.omp_target_memcpy(0, 0, 0, 0, 0, *one_place.numbers) == 0
-            assert omp.omp_target_memcpy(0, 0, 1, 0, 0, *one_place.numbers) != 0
+def arity(rule):
+    return len(next(iter(rule.scope([0, 1, 2]))))
 
 
-class TestMemset:
-    def test_it_writes_the_low_byte_and_returns_the_pointer(self, one_place):
-        memory, device = Mirrored(one_place.dst, 50_000), one_place.numbers[0]
-        for omp, (value, count) in zip(CALLERS.values(), [(0x1AB, 40_001), (-2, 17), (5, 0)], strict=True):
-            assert omp.omp_target_memset(memory.address + 3, value, count, device) == memory.address + 3
-            memory.expected[3 : 3 + count] = value & 0xFF
-            assert omp.omp_target_memset(memory.address, 1, -1, device) == 0
-            assert omp.omp_target_memset(memory.address, 1, 1, 99) == 0
-            memory.check()
+def few(rule, count):
+    """Each pair of devices has its own seed, so together they still try many."""
+    return rule._replace(examples=lambda rng: rule.examples(rng)[:count])
 
 
-class TestDeviceNumbers:
-    @pytest.mark.parametrize("place", PLACES)
-    @pytest.mark.parametrize("caller", CALLERS)
-    def test_the_initial_device_is_the_host(self, place, caller):
-        host, case = offload.omp_get_initial_device(), LIBGOMP_CASES["target-12, rank 3"]
-        Pair(place, "host").check_rect(CALLERS[caller], *case, numbers=(NUMBERS[place], host))
-        Pair("host", place).check_rect(CALLERS[caller], *case, numbers=(host, NUMBERS[place]))
+def test_copies_between_every_two_kinds_of_memory(pair):
+    names = ["memcpy.random", "rect.virtual_origin", "rect.wrapped_origin", "rect.libgomp_tests"]
+    randoms = [few(RULES[f"rect.random_rank_{rank}"], 1) for rank in range(1, 7)]
+    check_in_turns([*(RULES[name] for name in names), *randoms], pair)
+
+
+def test_libgomps_own_cases_that_exceed_their_dimensions(pair):
+    """They are from `target-12.c`: one reads past dimension 0, and in the other, rows spill over."""
+    cases = [
+        Rectangle(4, (128,), (0,), (1,), (128,), (128,)),
+        Rectangle(4, (6, 3, 2), (0, 0, 1), (3, 0, 1), (6, 3, 2), (6, 4, 3)),
+    ]
+    check_in_turns([RULES["rect.libgomp_tests"]._replace(examples=[case]) for case in cases], pair)
+
+
+def test_the_rest_within_every_kind_of_memory(one_place):
+    volume, offsets = [2, 1, 1, 1, 1, 1, 1, 1] * 8, [1, 0, 0, 0, 0, 0, 0, 0] * 8
+    highest_rank = RULES["rect.rank_15"]._replace(examples=[rectangle(volume, [0] * 64, offsets, size=2)])
+    names = [
+        *("rect.empty_rows", "rect.no_rows", "rect.overlap"),
+        *("memcpy.null_zero_length", "memcpy.null", "memset.unaligned", "memset.value", "memset.result"),
+    ]
+    check_in_turns([highest_rank, *(RULES[name] for name in names)], one_place)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_each_caller_knows_both_numbers_of_the_host(caller):
+    for name in ("initial_device.memcpy", "initial_device.rect"):
+        assert breach(RULES[name], zip(NUMBERS.values()), with_kinds(caller)) is None
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_the_rank_query_looks_at_nothing_else(caller):
+    rect = CALLERS[caller].omp_target_memcpy_rect
+    for numbers in itertools.product([GPU, -1, 99, offload.omp_invalid_device], repeat=2):
+        assert rect(0, 0, 0, 0, [], [], [], [], [], *numbers) == 64
+        assert rect(0, 0, 0, 1, [0], [0], [0], [0], [0], *numbers) == 64
+
+
+@pytest.mark.parametrize("place", DEVICES)
+@pytest.mark.parametrize("caller", CALLERS)
+def test_a_bad_memset_writes_nothing(caller, place):
+    memory = Mirrored(place, 64)
+    assert CALLERS[caller].omp_target_memset(memory.address, 1, -1, DEVICES[place]) == 0
+    assert CALLERS[caller].omp_target_memset(memory.address, 1, 1, 99) == 0
+    memory.check()

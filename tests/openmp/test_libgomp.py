@@ -1,26 +1,22 @@
 """The same random calls to the system's libgomp, on the host, and to us, on every device."""
 
-import ctypes
-import ctypes.util
+import functools
 
 import numpy as np
 import pytest
 from blocks import Mirrored
 from machine import DEVICES
+from runtimes import needs_libgomp
 
 import offload
 
-pytestmark = pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="libgomp is not installed")
+pytestmark = needs_libgomp
+_runtime = functools.cache(lambda: offload.testing.Runtime("libgomp.so.1"))
 
 
 def libgomp(routine, *arguments):
-    """Lists become arrays of size_t. GCC 12 knows the host only as `omp_get_initial_device()`."""
-    library = ctypes.CDLL("libgomp.so.1")
-    converted = [
-        (ctypes.c_size_t * len(each))(*each) if isinstance(each, list) else ctypes.c_size_t(each)
-        for each in arguments
-    ]
-    return getattr(library, routine)(*converted, *[library.omp_get_initial_device()] * 2)
+    """GCC 12 knows the host only as `omp_get_initial_device()`."""
+    return getattr(_runtime(), routine)(*arguments, *[_runtime().omp_get_initial_device()] * 2)
 
 
 def random_call(rng):
