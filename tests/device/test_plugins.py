@@ -8,7 +8,7 @@ from machine import DEVICES, OPAQUE_DEVICES, OPAQUE_PLUGIN
 
 import offload
 from offload.testing import ConformanceError, check_device
-from offload.testing.conformance import RULES
+from offload.testing.front_ends import CHECKS
 
 MANUAL = (Path(__file__).parents[2] / "docs/plugins.rst").read_text()
 PLUGIN = (
@@ -42,8 +42,8 @@ def run_installed(run_python, tmp_path):
 
 
 @pytest.mark.parametrize("place", DEVICES)
-@pytest.mark.parametrize("check", RULES.values(), ids=lambda check: check.__name__.strip("_"))
-def test_our_devices_keep_each_rule(check, place):
+@pytest.mark.parametrize("check", CHECKS.values(), ids=lambda check: check.__name__.strip("_"))
+def test_our_devices_pass_each_check_of_the_front_ends(check, place):
     assert check(DEVICES[place]) is None
 
 
@@ -109,17 +109,21 @@ _copy, _allocate = OPAQUE_PLUGIN.copy, OPAQUE_PLUGIN.allocate
     [
         ("allocate", lambda ordinal, nbytes: None, "allocate gives ranges.*NoneType"),
         ("allocate", lambda ordinal, nbytes: 0, "allocate gives ranges.*from 1 to below"),
-        ("allocate", lambda ordinal, nbytes: 1 << 50, "allocate gives ranges.*overlap a live"),
+        ("allocate", lambda ordinal, nbytes: 1 << 50, "allocate gives ranges.*not the same"),
         ("allocate", lambda ordinal, nbytes: _allocate(ordinal, nbytes - 1), "to the device and back"),
         ("copy", lambda *_: NotImplemented, "to the device and back.*declined"),
         ("copy", lambda *_: _raise(OSError("unplugged")), "to the device and back.*unplugged"),
-        ("copy", lambda to, dst, of, src, n: _copy(to, dst, of, src, min(n, 65536)), "round trip of 65537"),
+        (
+            "copy",
+            lambda to, dst, of, src, n: _copy(to, dst, of, src, min(n, 65536)),
+            "to the device and back.*byte 65536 of",
+        ),
         (
             "copy",
             lambda to, dst, of, src, n: (
                 _copy(to, dst, of, src, n) or (to < 0 and _copy(to, dst + n, of, src, 1))
             ),
-            "around a download",
+            "to the device and back.*wrote outside",
         ),
         (
             "copy",
@@ -129,7 +133,7 @@ _copy, _allocate = OPAQUE_PLUGIN.copy, OPAQUE_PLUGIN.allocate
         (
             "copy",
             lambda to, dst, of, src, n: None if to == of else _copy(to, dst, of, src, n),
-            "within the device",
+            "within a device",
         ),
     ],
 )
