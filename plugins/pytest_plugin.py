@@ -4,6 +4,7 @@ pytest imports this module in every test run of everyone who has offload install
 package `offload`, whose import takes in numba, and it imports that only when a run asks for it.
 """
 
+import types
 from collections.abc import Generator
 from typing import Any
 
@@ -45,12 +46,13 @@ def pytest_configure(config: "pytest.Config") -> None:
         config.pluginmanager.register(_MissingRoutinesSkip())
 
     # The parameters belong to this fixture, so a project that has its own `omp` is left alone.
-    class Fixtures:
-        @pytest.fixture(scope="session", params=["offload", *runtimes])
-        def omp(self, request: "pytest.FixtureRequest") -> Any:
-            """OpenMP's device routines: those of offload, and of each `--omp-runtime`."""
-            import offload
+    @pytest.fixture(scope="session", params=["offload", *runtimes])
+    def omp(request: "pytest.FixtureRequest") -> Any:
+        """OpenMP's device routines: those of offload, and of each `--omp-runtime`."""
+        import offload
 
-            return runtimes.get(request.param, offload)
+        return runtimes.get(request.param, offload)
 
-    config.pluginmanager.register(Fixtures(), "offload-fixtures")
+    fixtures = types.ModuleType("offload_fixtures")
+    vars(fixtures)["omp"] = omp
+    config.pluginmanager.register(fixtures)

@@ -1,22 +1,23 @@
 """Holding offload's own devices to the rules, in this process."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..device import registry
 from ..transfer.blocks import HOST
 from .front_ends import CHECKS
 from .outcomes import Status
-from .rules import RULES
-from .rules.rule import Devices, Rule
 from .runtime import routines_of
+
+if TYPE_CHECKING:
+    from .rules.rule import Devices, Rule
 
 
 class ConformanceError(AssertionError):
     """A device breaks a rule."""
 
 
-def breach(rule: Rule, all_devices: Iterable[Devices], omp: Any) -> str | None:
+def breach(rule: "Rule", all_devices: Iterable["Devices"], omp: Any) -> str | None:
     """How offload breaks a rule, if it does. Where OpenMP leaves the rule open, our own manual does not."""
     host = omp.omp_get_initial_device()
     for case in rule.cases(all_devices):
@@ -30,6 +31,8 @@ def breach(rule: Rule, all_devices: Iterable[Devices], omp: Any) -> str | None:
 
 def check_device(n: int) -> None:
     """Run the conformance checks on a device. A ConformanceError names the first rule that it breaks."""
+    from .rules import RULES  # here, so that `import offload` does not pay for them
+
     target, omp = registry.target(n), routines_of("offload")
     where, host = f"device {n}, of the {target.plugin.name} plugin,", len(registry.targets())
     number = host if target.number == HOST else target.number

@@ -19,18 +19,21 @@ def _pyomps_runtime() -> str:
         files = importlib.metadata.files("pyomp") or []
     except importlib.metadata.PackageNotFoundError:
         raise ValueError("PyOMP is not installed; `pip install --no-deps pyomp` gets its runtime") from None
-    for file in files:
-        if file.name.startswith("libomptarget.so"):
-            return str(file.locate())
-    raise ValueError("this release of PyOMP has no libomptarget.so; install 0.6 or later")
+    paths = {file.name.partition(".so")[0]: str(file.locate()) for file in files if ".so" in file.name}
+    if not {"libpyomp_loader", "libomptarget"} <= paths.keys():
+        raise ValueError("this release of PyOMP has no runtime that we can load; install 0.6 or later")
+    # libomp finds the devices only if it was loaded before libomptarget, which this library sees to.
+    # Otherwise a later `import numba.openmp` in this process would have none.
+    ctypes.CDLL(paths["libpyomp_loader"])
+    return paths["libomptarget"]
 
 
 def open_library(name: str) -> ctypes.CDLL:
     """Load it for our own use only, so that its symbols take the place of no other runtime's."""
     # The dynamic loader does not look for a bare name in the current directory.
-    path = _pyomps_runtime() if name == "pyomp" else os.path.abspath(name) if os.path.isfile(name) else name
+    path = os.path.abspath(name) if os.path.isfile(name) else name
     try:
-        library = ctypes.CDLL(path)
+        library = ctypes.CDLL(_pyomps_runtime() if name == "pyomp" else path)
     except OSError as error:
         raise ValueError(f"{name!r} cannot be loaded as an OpenMP runtime: {error}") from None
     for routine in ("omp_get_num_devices", "omp_get_initial_device"):

@@ -79,8 +79,8 @@ class Program:
         def run() -> None:
             raise Failure(f"{routine} returned, but must end the program")
 
-        first = next(number for number, step in enumerate(self.steps) if step.what == routine)
-        self.fatal_steps = range(first, len(self.steps))
+        call = max(number for number, step in enumerate(self.steps) if step.what == routine)
+        self.fatal_steps = range(call, len(self.steps))
         self._add('EXPECT(!"the runtime ends the program");', run)
 
     def expect(self, result: Value, relation: str, operand: Operand) -> None:
@@ -220,12 +220,8 @@ class Program:
 
     def observe_contents(self, pointer: Pointer, if_expected: str = "copies") -> None:
         def run() -> None:
-            if pointer.buffer.is_untouched():
-                self._observations.append("writes nothing")
-            else:
-                self._observations.append(
-                    "writes other bytes" if pointer.buffer.difference() else if_expected
-                )
+            found = "writes other bytes" if pointer.buffer.difference() else if_expected
+            self._observations.append("writes nothing" if pointer.buffer.is_untouched() else found)
 
         self._add("", run, "a download")
 

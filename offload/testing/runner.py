@@ -74,11 +74,8 @@ def _verdict(worker: Worker, rule: Rule) -> tuple[Status, str, str | None]:
         worker.stop()  # what OpenMP leaves open may have damaged its memory
         return Status.OBSERVED, _summary(observed, host), None
     if passes:
-        return (
-            Status.PASSED,
-            f"{len(skips)} of {len(skips) + passes} cases skipped: {skips[0]}" if skips else "",
-            None,
-        )
+        remark = f"{len(skips)} of {len(skips) + passes} cases skipped: {skips[0]}" if skips else ""
+        return Status.PASSED, remark, None
     return Status.SKIPPED, skips[0] if skips else "it has too few devices", None
 
 

@@ -129,7 +129,8 @@ class Worker:
             self._start()
         self._step.value = 0
         self._log.seek(0, os.SEEK_END)
-        self._connection.send((rule.name, case))
+        with contextlib.suppress(ConnectionError):  # a thread of the runtime's may have ended it meanwhile
+            self._connection.send((rule.name, case))
         answer = self._receive(self._seconds_per_case)
         outcome: Outcome = self._judge(rule, case, answer) if isinstance(answer, _Ending) else answer
         if outcome.status == Status.FAILED:

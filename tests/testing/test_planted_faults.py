@@ -103,6 +103,14 @@ def test_a_hang_is_a_failure_and_the_next_rule_runs():
         assert run_rule(worker, RULES["devices.count"]).status == Status.PASSED
 
 
+def test_a_child_that_ends_between_two_cases_does_not_end_the_run():
+    with Worker(toy(), 60) as worker:
+        worker._child.kill()
+        worker._child.join()
+        assert "did not recur" in run_rule(worker, RULES["devices.count"]).text
+        assert run_rule(worker, RULES["devices.count"]).status == Status.PASSED
+
+
 def test_a_fault_of_the_kits_own_is_not_blamed_on_the_runtime():
     rule = RULES["invalid_device.fatal"]
     with Worker(toy(), 60) as worker, pytest.raises(KeyError, match="no such routine"):

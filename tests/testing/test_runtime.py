@@ -5,6 +5,7 @@ import gc
 import inspect
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 from runtimes import REAL, needs_gcc, needs_pyomp, toy
@@ -99,3 +100,20 @@ def test_llvms_host_library_alone_is_explained():
 @needs_pyomp
 def test_loading_llvms_runtime_again_adds_no_devices():
     assert Runtime("pyomp").omp_get_num_devices() == Runtime("pyomp").omp_get_num_devices() >= 1
+
+
+@needs_pyomp
+@pytest.mark.skipif(not numba.__version__.startswith(("0.66", "0.67")), reason="PyOMP needs an older numba")
+def test_pyomp_keeps_its_devices_if_it_is_imported_later(run_python):
+    script = """
+        import offload
+        runtime = offload.testing.Runtime("pyomp")
+        import numba.openmp
+        print(numba.openmp.omp_get_num_devices() == runtime.omp_get_num_devices() > 0)
+    """
+    assert run_python(script) == "True"
+
+
+def test_importing_offload_loads_neither_the_rules_nor_pytest(run_python):
+    script = "import offload, sys; print({'offload.testing.rules', 'pytest'} & sys.modules.keys())"
+    assert run_python(script) == "set()"
