@@ -42,9 +42,8 @@ def _address(name: str, given: Any, is_written: bool) -> int:
         return pointer % 2**64
     if (is_written or name == "src") and not is_contiguous(pointer, "C"):
         raise ValueError(f"{name} is not C-contiguous; pass the whole array with offsets")
-    if is_written and not (
-        pointer.flags.writeable if isinstance(pointer, np.ndarray) else pointer.is_writable
-    ):
+    is_writable = pointer.flags.writeable if isinstance(pointer, np.ndarray) else pointer.is_writable
+    if is_written and not is_writable:
         raise ValueError(f"{name} is read-only")
     return int(addresses_of(pointer)[0])
 

@@ -34,6 +34,9 @@ class Pointer:
     def __add__(self, nbytes: int) -> "Pointer":
         return dataclasses.replace(self, offset=self.offset + nbytes)
 
+    def __sub__(self, nbytes: int) -> "Pointer":
+        return self + -nbytes
+
     def on(self, device: int | Value) -> "Pointer":
         return dataclasses.replace(self, device=device)
 

@@ -1,13 +1,14 @@
 """What OpenMP leaves open about `omp_target_memcpy_rect`."""
 
-from typing import Any
-
 from ..program import Program
+from ..prototypes import PROTOTYPES
 from ..rectangles import Rectangle, rectangle
+from ..steps import Operand
 from .calls import ask_rank, buffers_for, memcpy_rect, observe_copy, rect_operands
 from .rectangular_copies import SECTION
 from .rule import REFUSES, each_device, each_pair, left_open, once
 
+_ROUTINE = "omp_target_memcpy_rect"
 _COPIES, _IGNORES = "returns 0, copies", "returns 0, writes nothing"
 _BLOCK = rectangle([2, 3], [1, 1], [0, 1], size=8)
 _CUBE = rectangle([2, 3, 4])
@@ -27,7 +28,7 @@ def _virtual_origin(program: Program, dst_device: int, src_device: int, origin: 
         for first in (0, skipped)
     )
     dst, src = buffers_for(program, dst_device, src_device, section)
-    dst, src = dst + -skipped * block.dst.strides[0], src + -skipped * block.src.strides[0]
+    dst, src = dst - skipped * block.dst.strides[0], src - skipped * block.src.strides[0]
     observe_copy(program, memcpy_rect, dst, src, block)
 
 
@@ -63,21 +64,20 @@ for _name, _statement, _block, _promise in (
     )
 
 
-def _upload_with_bad_argument(program: Program, device: int, change: tuple[int, Any]) -> None:
+def _upload_with_bad_argument(program: Program, device: int, change: dict[str, Operand]) -> None:
     dst, src = buffers_for(program, device, program.host, _BLOCK)
-    operands = rect_operands(dst, src, _BLOCK)
-    position, operands[position] = change
-    program.observe(program.call("omp_target_memcpy_rect", *operands))
+    good = dict(zip(PROTOTYPES[_ROUTINE].parameters, rect_operands(dst, src, _BLOCK), strict=True))
+    program.observe(program.call(_ROUTINE, *(good | change).values()))
     program.observe_contents(dst)
 
 
 for _name, _statement, _change in (
-    ("one_null", "only the source is NULL", (1, None)),
-    ("zero_element_size", "`element_size` is 0", (2, 0)),
-    ("zero_rank", "`num_dims` is 0", (3, 0)),
-    ("null_list", "`dst_offsets` is NULL", (5, None)),
-    ("product_overflows", "an offset times its stride exceeds 2^64", (5, (1, 2**61 + 1))),
-    ("sum_overflows", "the offsets in bytes add up to 2^64", (5, (2**58, 2**60))),
+    ("one_null", "only the source is NULL", {"src": None}),
+    ("zero_element_size", "`element_size` is 0", {"element_size": 0}),
+    ("zero_rank", "`num_dims` is 0", {"num_dims": 0}),
+    ("null_list", "`dst_offsets` is NULL", {"dst_offsets": None}),
+    ("product_overflows", "an offset times its stride exceeds 2^64", {"dst_offsets": (1, 2**61 + 1)}),
+    ("sum_overflows", "the offsets in bytes add up to 2^64", {"dst_offsets": (2**58, 2**60)}),
 ):
     left_open(f"rect.{_name}", SECTION, _statement, each_device, examples=[_change], promise=REFUSES)(
         _upload_with_bad_argument
