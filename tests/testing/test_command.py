@@ -4,6 +4,7 @@ import ctypes.util
 import re
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -29,6 +30,13 @@ def test_there_are_named_rules_for_every_routine():
     assert all(re.fullmatch(r"\d\.\d, \d+(\.\d+)+", rule.section) for rule in required)
     cases = [(rule, case) for rule in required for case in rule.cases(list(rule.scope([0, 1, 2]))[:1])]
     assert {name for rule, case in cases for name in rule.program(case, 2).needs} >= PROTOTYPES.keys()
+
+
+def test_the_manual_counts_the_rules_and_lists_the_open_ones():
+    manual = (Path(__file__).parents[2] / "docs/conformance.rst").read_text()
+    left_open = [name for name, rule in RULES.items() if not rule.is_required]
+    assert f"There are {len(RULES)}, of which OpenMP requires {len(RULES) - len(left_open)}." in manual
+    assert re.findall(r"^   ``(\S+)`` \|", manual, re.M) == left_open
 
 
 @needs_gcc
