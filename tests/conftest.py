@@ -77,6 +77,7 @@ def tiny_thresholds():
             HOST_TUNING,
             work_per_thread=256,
             cached_work=0,
+            small_bytes=0,
             streaming_bytes=0,
             gathered_piece=4096,
             smallest_transposed_piece=0,

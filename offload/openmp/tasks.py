@@ -5,8 +5,6 @@ A bad argument gets the blocking routine's result at once, and makes no task.
 
 import collections
 import functools
-import itertools
-import operator
 import os
 import threading
 from collections.abc import Iterable
@@ -21,7 +19,7 @@ from ..interop.readers import as_pointer
 from ..native import is_foreign_thread
 from ..queues.task_queue import Event, TaskQueue
 from ..transfer.blocks import HOST
-from .dependences import Dependence, DependenceTable
+from .dependences import Dependence, DependenceTable, listed_dependences
 from .from_python import has_started, refusal, submit_pointers
 
 _NAMES = {
@@ -40,7 +38,7 @@ class ThreadsTasks:
         self.tasks: collections.deque[Event] = collections.deque()
 
     def queue_for(self, dst_device_num: int, src_device_num: int) -> TaskQueue:
-        key = int(dst_device_num), int(src_device_num)
+        key = registry.device_number(dst_device_num), registry.device_number(src_device_num)
         if key not in self.queues:
             dst, src = map(registry.target, key)
             self.queues.setdefault(key, TaskQueue(src if dst.number == HOST else dst))
@@ -70,20 +68,6 @@ def this_threads_tasks() -> ThreadsTasks:
     return _state.thread.own
 
 
-def _listed(count: int | None, objects: DependObjects) -> list[Dependence]:
-    if count is None:
-        objects = list(objects or ())
-        count = len(objects)
-    if operator.index(count) == 0:
-        return []
-    listed = list(itertools.islice(objects or (), max(count, 0)))
-    if len(listed) != count or not all(isinstance(each, Dependence) for each in listed):
-        raise ValueError(
-            f"depobj_count is {count}, but depobj_list does not hold that many results of `depobj`"
-        )
-    return listed
-
-
 def _join(queue: TaskQueue, routine: int, earlier: list[Event]) -> Event:
     event = queue.submit(Event(_NAMES[routine], FailureGroup()), (), earlier)
     this_threads_tasks().tasks.append(event)
@@ -92,7 +76,11 @@ def _join(queue: TaskQueue, routine: int, earlier: list[Event]) -> Event:
 
 def _spawn(count: int | None, objects: DependObjects, routine: int, dst: Any, src: Any, *rest: Any) -> int:
     try:
-        dependences, dst, src = _listed(count, objects), as_destination_pointer(dst), as_pointer(src)
+        dependences, dst, src = (
+            listed_dependences(count, objects),
+            as_destination_pointer(dst),
+            as_pointer(src),
+        )
     except (TypeError, ValueError):
         return refusal(routine)
     event = Event(_NAMES[routine], FailureGroup())

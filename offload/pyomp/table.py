@@ -62,6 +62,6 @@ _table = functools.cache(PyompTable)
 
 
 def table_for(device: int | None) -> PyompTable:
-    return _table(
-        _routine("omp_get_default_device", ctypes.c_int)() if device is None else operator.index(device)
-    )
+    if device is None or device == registry.DEFAULT_DEVICE:
+        return _table(_routine("omp_get_default_device", ctypes.c_int)())
+    return _table(operator.index(device))
