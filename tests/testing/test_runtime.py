@@ -40,7 +40,9 @@ def test_it_has_all_our_routines_with_their_parameters(toy_runtime):
 
 
 def test_every_spelling_of_a_pointer_and_a_list(omp):
-    host, device = omp.omp_get_initial_device(), omp.omp_get_default_device()
+    # Once PyTorch is imported, libgomp is its older one, in which a missing default device is not the host.
+    host = omp.omp_get_initial_device()
+    device = omp.omp_get_default_device() if omp.omp_get_num_devices() else host
     src, back = np.arange(12, dtype="i4").reshape(3, 4), (ctypes.c_int32 * 4)()
     there = omp.omp_target_alloc(size=np.int64(16), device_num=device)
     assert type(there) is int
