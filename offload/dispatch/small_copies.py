@@ -11,8 +11,8 @@ from ..hostcopy.rows import Plane, copy_plane
 from ..hostcopy.tuning import HOST_TUNING
 from ..native import helper, inline, local
 from ..transfer.blocks import HOST, Region, Span, find_span
-from ..transfer.builder import BlockBuilder
-from ..transfer.layouts import DST, SRC, Axis, byte_count
+from ..transfer.builder import BlockBuilder, write_axis
+from ..transfer.layouts import DST, SRC, byte_count
 from ..transfer.overlap import are_apart, may_overlap_itself
 from ..transfer.views import View, find_view_span
 from .current_streams import are_no_libraries_known
@@ -39,16 +39,11 @@ def _is_compact(source: Span) -> bool:
 
 
 @inline
-def _set_axis(axis: Axis, extent: int, dst_stride: int, src_stride: int) -> None:
-    axis.extent, axis.dst_stride, axis.src_stride = extent, dst_stride, src_stride
-
-
-@inline
 def _find_plane(plane: Plane, dst: View, src: View) -> bool:
     """Whether it is at most two axes of rows, which run forward in dst, from the last axis to the first."""
     plane.width, plane.streaming, plane.write_ahead = dst.itemsize, False, 0
-    _set_axis(plane.inner, 1, 0, 0)
-    _set_axis(plane.outer, 1, 0, 0)
+    write_axis(plane.inner, 1, 0, 0)
+    write_axis(plane.outer, 1, 0, 0)
     nbytes = reach = dst.itemsize
     for axis in range(dst.rank - 1, -1, -1):
         length, dst_stride, src_axis = dst.shape[axis], dst.strides[axis], axis + src.rank - dst.rank
@@ -63,11 +58,11 @@ def _find_plane(plane: Plane, dst: View, src: View) -> bool:
             return False
         reach += (length - 1) * dst_stride
         if plane.inner.extent > 1:
-            _set_axis(plane.outer, length, dst_stride, src_stride)
+            write_axis(plane.outer, length, dst_stride, src_stride)
         elif dst_stride == src_stride == plane.width:
             plane.width = nbytes
         else:
-            _set_axis(plane.inner, length, dst_stride, src_stride)
+            write_axis(plane.inner, length, dst_stride, src_stride)
     return 0 < nbytes <= HOST_TUNING.small_bytes and src.rank <= dst.rank
 
 

@@ -66,9 +66,8 @@ class Task(ExecutionPolicy):
     started: libc.Semaphore  # posted when the Task stops WAITING
     batch: Batch
     operand_streams: _List  # of StreamEvents, which are recorded when the Task is submitted
-    ignores_current_streams: (
-        bool  # they were looked at when its copies were gathered, perhaps on another thread
-    )
+    # The current streams were looked at when its copies were gathered, perhaps on another thread.
+    ignores_current_streams: bool
     earlier: _List  # of the addresses of the Tasks that it depends on
     guards: _List  # of Guards
     end: StreamEvent  # from submission on, it names the queue's stream and that stream's capture

@@ -37,6 +37,11 @@ def named_type(name: str, itemsize: int) -> ItemType:
     return np.dtype(name) if name in _NUMPY_NAMES else ForeignType(name, itemsize)
 
 
+def is_numpy_number(dtype: ItemType) -> bool:
+    """Whether it is one of NumPy's own numbers, in either byte order, and no long double."""
+    return isinstance(dtype, np.dtype) and dtype.char in "?bhilqBHILQefdFD"
+
+
 def refuse_objects(operation: str, dtype: ItemType) -> None:
     if dtype.hasobject:
         raise TypeError(f"{operation}: dtype {dtype} holds references, which cannot be copied as bytes")

@@ -17,7 +17,7 @@ from ..native.numba_internals import (
 )
 from ..native.primitives import I64, CallSite
 from .calls import emit_internal
-from .indexing import reshape_template, transpose_template, transposed
+from .indexing import VIEW_METHODS, method_template, transposed
 from .overloads import METHOD_TEMPLATES
 from .types import DeviceArrayType, HandleType, PlanType, QueueType, members_of
 
@@ -64,10 +64,8 @@ def _array_attribute(kind: DeviceArrayType, name: str) -> _Attribute:
     }
     if name in attributes:
         return attributes[name]
-    if name in ("transpose", "reshape"):
-        return _Attribute(
-            types.BoundFunction((transpose_template if name == "transpose" else reshape_template)(kind), kind)
-        )
+    if name in VIEW_METHODS:
+        return _Attribute(types.BoundFunction(method_template(name, kind), kind))
     if name == "dtype":
         return _dtype(kind)
     raise TypingError(

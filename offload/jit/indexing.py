@@ -180,7 +180,12 @@ def _reshape(site: CallSite) -> Any:
     return emit_internal(site, "reshape", result_type, array=(site.types[0], site.values[0]), shape=shape)
 
 
-def _method_template(emit: Any, kind: DeviceArrayType) -> type:
+VIEW_METHODS = {"transpose": _transpose, "reshape": _reshape}
+
+
+def method_template(name: str, kind: DeviceArrayType) -> type:
+    emit = VIEW_METHODS[name]
+
     def generic(_: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         is_together = len(arguments) == 1 and isinstance(arguments[0], types.BaseTuple)
         integers = list(arguments[0] if is_together else arguments)
@@ -192,14 +197,6 @@ def _method_template(emit: Any, kind: DeviceArrayType) -> type:
         return signature(device_array_type(kind.item_type, ndim), *arguments, recvr=kind)
 
     return type(emit.__name__, (AbstractTemplate,), {"key": staticmethod(emit), "generic": generic})
-
-
-def transpose_template(kind: DeviceArrayType) -> type:
-    return _method_template(_transpose, kind)
-
-
-def reshape_template(kind: DeviceArrayType) -> type:
-    return _method_template(_reshape, kind)
 
 
 class _Subscripts(AbstractTemplate):  # type: ignore[misc]
@@ -217,5 +214,5 @@ def _lowered(emit: Any) -> Any:
 for _key, _emit in {operator.getitem: _select, operator.setitem: _assign}.items():
     infer_global(_key)(_Subscripts)
     lower_builtin(_key, DeviceArrayType, types.VarArg(types.Any))(_lowered(_emit))
-for _emit in (_transpose, _reshape):
+for _emit in VIEW_METHODS.values():
     lower_builtin(_emit, DeviceArrayType, types.VarArg(types.Any))(_lowered(_emit))

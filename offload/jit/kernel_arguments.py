@@ -10,7 +10,6 @@ import sys
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 from numba import from_dtype, types
 
 from ..arrays.awaiting import before_handing_over
@@ -18,7 +17,7 @@ from ..arrays.device_array import DeviceArray
 from ..device import registry
 from ..device.allocation import share
 from ..device.contract import DLPACK_CUDA
-from ..interop.dtypes import ItemType
+from ..interop.dtypes import ItemType, is_numpy_number
 from ..interop.operand import Operand, is_dense
 from ..native import Object, Struct, builtin, static
 from ..native.cpython import (
@@ -57,7 +56,7 @@ def _role_of(module: str | None) -> int:
 @functools.lru_cache(maxsize=1024)
 def _in_kernels(shape: tuple[int, ...], strides: tuple[int, ...], dtype: ItemType, device: int) -> Any:
     """All that a launch needs but the address; or None, which leaves the array to DLPack's checks."""
-    is_number = isinstance(dtype, np.dtype) and dtype.isnative and dtype.char in "?bhilqBHILQefdFD"
+    is_number = is_numpy_number(dtype) and dtype.isnative
     if not is_number or registry.target(device).plugin.dlpack_device_type != DLPACK_CUDA:
         return None
     is_c, is_f = (is_dense(shape, strides, dtype.itemsize, order) for order in "CF")

@@ -14,7 +14,7 @@ import numpy as np
 from ..arrays.device_array import DeviceArray
 from ..core.errors import last_exception
 from ..interop.casting import EXACT, UNSAFE, runs_between
-from ..interop.dtypes import ItemType
+from ..interop.dtypes import ItemType, is_numpy_number
 from ..interop.indexing import out_of_bounds
 from ..interop.operand import as_operand
 from ..native import address_of
@@ -100,7 +100,7 @@ def _prepare_pair(link: CopyLink, kinds: Kinds) -> bool:
 def _prepare_fill(link: CopyLink, kinds: Kinds) -> bool:
     """The entry takes only the values that are well within the rules, and leaves the judging to Python."""
     dst, value = kinds["dst"].detail, kinds["value"].detail
-    if not (_is_array(kinds["dst"]) and isinstance(dst, np.dtype) and dst.char in "?bhilqBHILQefdFD"):
+    if not (_is_array(kinds["dst"]) and is_numpy_number(dst)):
         return False
     if value.kind == "f" and dst.kind in "fc":
         link.is_float, link.highest = True, int(np.float64(np.finfo(dst).max).view(np.int64))
@@ -172,7 +172,7 @@ def _on_queue(method: Callable[..., Event], may_gather: bool, self: Queue, **arg
 def _as_task(routine: Callable[..., int], may_gather: bool, **arguments: Any) -> int:
     result = routine(**arguments)
     if _has_borrowed_array(arguments.values()):
-        tasks.finish_tasks()
+        tasks.this_threads_tasks().finish()
     elif may_gather and result == 0:
         gather_for_tasks(routine.__name__.encode(), arguments["dst_device_num"], arguments["src_device_num"])
     return result

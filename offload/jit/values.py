@@ -6,7 +6,8 @@ is, and so which entry can take it, is settled from its `Kind` when the call is 
 
 from typing import Any, NamedTuple
 
-from ..native import Struct, helper, inline, load_integer, words
+from ..native import Struct, helper, inline, words
+from ..transfer.checking import read_entry
 from ..transfer.views import View
 
 # Users' caches hold the layout of a Value, and these categories. Raise it when they change: a function that
@@ -75,13 +76,4 @@ def length_of(value: Value) -> int:
 def integer_at(value: Value, place: int) -> int:
     """An item of a Value of integers, in host memory."""
     address, size = value.address + (place * words(value.strides)[0] if value.rank else 0), value.itemsize
-    if size == 8:
-        return load_integer(address, 8)
-    item = (
-        load_integer(address, 4)
-        if size == 4
-        else load_integer(address, 2)
-        if size == 2
-        else load_integer(address, 1)
-    )
-    return item if value.is_signed else item & (1 << 8 * size) - 1
+    return read_entry(address, size, -1 if value.is_signed or size == 8 else (1 << 8 * size) - 1)

@@ -44,6 +44,11 @@ class ThreadsTasks:
             self.queues.setdefault(key, TaskQueue(src if dst.number == HOST else dst))
         return self.queues[key]
 
+    def finish(self) -> None:
+        """Wait for the tasks, and leave their failures to `taskwait`."""
+        for queue in list(self.queues.values()):
+            queue.finish()
+
 
 class _ThisThread(threading.local):
     def __init__(self, foreign: ThreadsTasks) -> None:
@@ -109,28 +114,13 @@ def _spawn(count: int | None, objects: DependObjects, routine: int, dst: Any, sr
     return result
 
 
-def _finish(thread: ThreadsTasks) -> int:
-    """Wait for its tasks, and return how many of the list's that was."""
-    for queue in list(thread.queues.values()):
-        queue.catch_up()
-    count = len(thread.tasks)
-    for queue in list(thread.queues.values()):
-        queue.finish()
-    return count
-
-
-def finish_tasks() -> None:
-    """Wait for this thread's tasks, and leave their failures to `taskwait`."""
-    _finish(_state.thread.own)
-
-
 def taskwait() -> None:
     """Wait for this thread's tasks. Raises OffloadError for the first that failed, once all are over."""
     failures = []
     for thread in dict.fromkeys((_state.thread.own, _state.foreign)):
-        count = _finish(thread)
+        thread.finish()
         with _state.lock:
-            over = [task for task in list(thread.tasks)[:count] if task._number < task._queue.retired]
+            over = [task for task in list(thread.tasks) if task._number < task._queue.retired]
             failures += [task._failures.tell() for task in over if task._failures.has_failed]
             for task in over:
                 thread.tasks.remove(task)

@@ -19,9 +19,13 @@ class BlockBuilder(Struct):
 
 
 @inline
-def set_axis(builder: BlockBuilder, number: int, extent: int, dst_stride: int, src_stride: int) -> None:
-    axis = builder.layout.axes[number]
+def write_axis(axis: Axis, extent: int, dst_stride: int, src_stride: int) -> None:
     axis.extent, axis.dst_stride, axis.src_stride = extent, dst_stride, src_stride
+
+
+@inline
+def set_axis(builder: BlockBuilder, number: int, extent: int, dst_stride: int, src_stride: int) -> None:
+    write_axis(builder.layout.axes[number], extent, dst_stride, src_stride)
 
 
 @inline

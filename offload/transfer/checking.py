@@ -19,15 +19,19 @@ _PADDING = _OUT_OF_RANGE - 1
 
 
 @inline
+def read_entry(address: int, nbytes: int, mask: int) -> int:
+    """An integer of 1, 2, 4 or 8 bytes. A narrow one is read as signed, and keeps the bits in `mask`."""
+    if nbytes == 8:
+        return load_integer(address, 8)
+    if nbytes == 4:
+        return load_integer(address, 4) & mask
+    return (load_integer(address, 2) if nbytes == 2 else load_integer(address, 1)) & mask
+
+
+@inline
 def _read_column(entries: list[int], address: int, step: int, count: int, nbytes: int, mask: int) -> None:
     for row in range(count):
-        at = address + row * step
-        if nbytes == 8:
-            entries[row] = load_integer(at, 8)
-        elif nbytes == 4:
-            entries[row] = load_integer(at, 4) & mask
-        else:
-            entries[row] = (load_integer(at, 2) if nbytes == 2 else load_integer(at, 1)) & mask
+        entries[row] = read_entry(address + row * step, nbytes, mask)
 
 
 @helper
