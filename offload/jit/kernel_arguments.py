@@ -116,7 +116,7 @@ _SHAPE, _DTYPE = map(Operand._fields.index, ("shape", "dtype"))
 
 @builtin
 def _numba_type_quickly(array: Object) -> Object:
-    """numba asks twice for each call, and in Python that would take ten times as long as the call."""
+    """numba asks twice for each call, and in Python that would take longer than the call itself."""
     asker = PyEval_GetGlobals()
     module = asker and PyDict_GetItemWithError(asker, _OBJECTS.name_key)
     if module and PyDict_GetItemWithError(_OBJECTS.programs, module):

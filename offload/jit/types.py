@@ -100,7 +100,7 @@ def _unbox_array(kind: DeviceArrayType, array: Any, c: Any) -> Any:
         return python.tuple_getitem(operand, Operand._fields.index(name))
 
     def as_word(integer: Any) -> Any:
-        """It is twice as quick as `long_as_longlong` for an address."""
+        """`long_as_longlong` takes an address through a byte array, which is slower."""
         return call_cpython(c.builder, "PyLong_AsLong", I64, integer)
 
     for name in ARRAY_WORDS:
