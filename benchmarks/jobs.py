@@ -76,6 +76,18 @@ CASES = [
     _case("hwc-chw", "u1", (3, 2160, 3840), src_order=(1, 2, 0)),
     _case("small", "f4", (64, 64), s[8:24, 8:24]),
 ]
+SMALL = [
+    _case(f"window-{side * side // 256}KiB", "f4", (300, 300), s[8 : 8 + side, 8 : 8 + side])
+    for side in (32, 64, 128)
+]
+# These are timed with cold caches and sleeping threads, so their arrays are small enough to have many of.
+COLD_CASES = [
+    SMALL[-1],
+    *(job for job in CASES if job.name in ("roi", "rgb")),
+    *(_case(f"flat-{size}MiB", "f4", (256 * size, 1024)) for size in (1, 8, 64)),
+    _case("thin-face", "f8", (258, 258, 258), s[1:257, 1:257, 1:2]),
+    _case("kv-slab", "f2", (32, 8, 1024, 128), s[:, :, 256:512]),
+]
 
 
 def _batch(name, dtype, shape, indices):
@@ -88,15 +100,13 @@ def _faces(n):
     return _batch(f"faces-{n}", "f8", (n, n, n), faces)
 
 
-_CORNERS = [(10 + 130 * row, 11 + 230 * column) for row in range(8) for column in range(8)]
 FEATURES = [
+    *SMALL,
     _faces(66),
     _faces(258),
-    _batch("crops", "u1", (1080, 1920, 3), [s[y : y + 96, x : x + 96] for y, x in _CORNERS]),
     _case("pages", "f2", (256 * POOL_PER_PAGE, 16384), operation="pages"),
     _case("tiny-pages", "f4", (131072 * POOL_PER_PAGE, 16), operation="pages"),
-    _case("flat-8MiB", "f2", (256, 16384)),
-    _case("flat-64MiB", "f4", (4096, 4096)),
+    *(job for job in COLD_CASES if job.name in ("flat-8MiB", "flat-64MiB")),
     *(
         _case(
             f"fill-{size}",

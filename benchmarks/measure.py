@@ -7,7 +7,7 @@ import statistics
 import time
 
 import numpy as np
-from contenders import address, on_host
+from contenders import address, device_of
 from jobs import DIRECTIONS, POOL_PER_PAGE
 
 import offload
@@ -25,8 +25,11 @@ def has_gpu():
 class Bench:
     """One buffer for each side and kind of memory, which every job's arrays are views of."""
 
+    spare_bytes = 0
+
     def __init__(self, jobs, seconds):
-        self._nbytes = max(block.array_bytes for job in jobs for pair in job.pairs for block in pair)
+        blocks = (block for job in jobs for pair in job.pairs for block in pair)
+        self._nbytes = max(block.array_bytes for block in blocks) + self.spare_bytes
         self._seconds = seconds
         self._data = np.resize(np.random.default_rng(0).integers(0, 0x40, 10_000_019, np.uint8), self._nbytes)
         self._buffer = functools.cache(self._allocate)
@@ -43,12 +46,10 @@ class Bench:
         return buffer
 
     @staticmethod
-    def _array(buffer, block):
+    def _array(buffer, block, offset=0):
         order = block.order or range(len(block.shape))
-        device = -1 if on_host(buffer) else 0
-        stored = offload.from_pointer(
-            address(buffer), [block.shape[axis] for axis in order], block.dtype, device=device
-        )
+        shape = [block.shape[axis] for axis in order]
+        stored = offload.from_pointer(address(buffer) + offset, shape, block.dtype, device=device_of(buffer))
         return stored.transpose(np.argsort(order).tolist())
 
     def prepare(self, contender, job, direction):
@@ -97,14 +98,55 @@ class Bench:
         if not all((offload.to_host(dst[index]) == values).all() for index, values in wanted):
             raise AssertionError(f"wrong result: {label}")
 
+    def measure(self, contender, job, direction):
+        call = self.prepare(contender, job, direction)
+        return call and self.time(call, direction)
+
     def time(self, call, direction):
         """The median in microseconds, with a device synchronise unless both sides are on the host."""
-        synchronise = self._synchronise if "gpu" in direction else None
         times, deadline = [], time.perf_counter() + self._seconds
         while len(times) < 3 or (time.perf_counter() < deadline and len(times) < 2000):
-            start = time.perf_counter()
-            call()
-            if synchronise:
-                synchronise()
-            times.append(time.perf_counter() - start)
+            times.append(self.time_once(call, direction))
         return 1e6 * statistics.median(times)
+
+    def time_once(self, call, direction):
+        synchronise = self._synchronise if "gpu" in direction else None
+        start = time.perf_counter()
+        call()
+        if synchronise:
+            synchronise()
+        return time.perf_counter() - start
+
+
+class ColdBench(Bench):
+    """As a program meets a copy: after 2 ms of other work, on new views of host memory that is not cached."""
+
+    spare_bytes = 1 << 30
+    _CALLS = 15
+
+    def __init__(self, jobs, seconds):
+        super().__init__(jobs, seconds)
+        self._larger_than_caches = np.zeros(384 << 20, "u1")
+
+    def measure(self, contender, job, direction):
+        if not self.prepare(contender, job, direction):
+            return None
+        calls = [self._nth_call(number, contender, job, direction) for number in range(self._CALLS)]
+        if None in calls:
+            return None
+        self._larger_than_caches[::64] += 1
+        times = []
+        for call in calls:
+            deadline = time.perf_counter() + 0.002
+            while time.perf_counter() < deadline:
+                pass
+            times.append(self.time_once(call, direction))
+        return 1e6 * statistics.median(times)
+
+    def _nth_call(self, number, contender, job, direction):
+        arrays = []
+        for is_source, (place, block) in enumerate(zip(DIRECTIONS[direction], job.pairs[0], strict=True)):
+            pitch = -(-block.array_bytes // 4096) * 4096
+            offset = 0 if place == "gpu" else number % (self._nbytes // pitch) * pitch
+            arrays.append(self._array(self._buffer(place, bool(is_source)), block, offset))
+        return contender.slice_and_copy(*arrays, *job.pairs[0])

@@ -1,15 +1,16 @@
 """Tables of times and ratios, and the targets that they are held to."""
 
+import itertools
 from statistics import geometric_mean
 
 from contenders import CONTENDERS
-from jobs import CASES
+from jobs import CASES, SMALL
 
 _MEAN_TARGETS = {
-    "pageable>gpu": 3.5,
-    "gpu>pageable": 3.5,
-    "pinned>gpu": 1.8,
-    "gpu>pinned": 1.6,
+    "pageable>gpu": 4.5,
+    "gpu>pageable": 4.5,
+    "pinned>gpu": 1.9,
+    "gpu>pinned": 1.9,
     "gpu>gpu": 1.2,
     "host>host": 2.0,
 }
@@ -24,17 +25,21 @@ def print_target(label, figure, least=None, most=None):
 
 
 class Results:
-    def __init__(self, jobs, directions, times):
+    def __init__(self, jobs, directions, times, *, with_tuned_peers):
         """`times[contender][job name][direction]` is in microseconds."""
         self._jobs, self._directions, self._times = jobs, directions, times
+        self._ours = [name for name in times if CONTENDERS[name].is_ours]
+        self._peers = [
+            name
+            for name in times
+            if name not in self._ours and (with_tuned_peers or CONTENDERS[name].is_one_line)
+        ]
 
     def time(self, contender, job, direction):
         return self._times.get(contender, {}).get(job, {}).get(direction)
 
     def _best_peer(self, job, direction):
-        peers = [
-            name for name in self._times if not CONTENDERS[name].is_ours and self.time(name, job, direction)
-        ]
+        peers = [name for name in self._peers if self.time(name, job, direction)]
         return min(peers, key=lambda name: self.time(name, job, direction), default=None)
 
     def ratio(self, ours, job, direction, peer=None, peer_job=None):
@@ -56,7 +61,12 @@ class Results:
             f" {ratio:5.2f}x {self._best_peer(job, direction)[:2]}" if ratio else " " * 10
         )
 
-    def print_table(self, ours):
+    def print_tables(self):
+        for name in reversed(self._ours):
+            if self._times[name]:
+                self._print_table(name)
+
+    def _print_table(self, ours):
         names = [job.name for job in self._jobs]
         rows = [[f"{ours}: us, ratio to the best peer", "MB", *self._directions]]
         for job in self._jobs:
@@ -80,7 +90,6 @@ class Results:
     def _targets(self):
         """(What, the measured figure or None, the least that will do.)"""
         cases = [job.name for job in CASES]
-        plain = [job.name for job in CASES if job.pairs[0][1].order is None]
         for direction in self._directions:
 
             def ratio(job, peer=None, peer_job=None, direction=direction):
@@ -92,19 +101,15 @@ class Results:
                 _MEAN_TARGETS[direction],
             )
             if "pageable" in direction:
-                yield (
-                    f"{direction}: mean of those that do not transpose",
-                    self._mean_of_all(plain, direction),
-                    3,
-                )
                 for job in CASES[:3]:
                     time = self.time("offload", job.name, direction)
                     yield f"{direction}: {job.name}, GB/s", time and job.nbytes / time / 1e3, 40
             worst = min((name for name in cases[:-1] if ratio(name)), key=ratio, default=None)
             yield f"{direction}: worst case, {worst}", worst and ratio(worst), 0.9
-            yield f"{direction}: small, against the driver", ratio("small", "driver"), 1 / 1.3
-            if "gpu" in direction:
-                yield f"{direction}: small, against PyTorch", ratio("small", "torch"), 2
+            for ours in self._ours:
+                ratios = (self.ratio(ours, job.name, direction, "libgomp") for job in (CASES[-1], *SMALL))
+                worst = min(filter(None, ratios), default=None)
+                yield f"{direction}: {ours}, 1 to 64 KiB, the worst against libgomp", worst, 1 / 1.15
             yield f"{direction}: small, against NumPy", ratio("small", "numpy"), 0.5
             if direction == "gpu>gpu":
                 yield (
@@ -119,7 +124,7 @@ class Results:
                         1,
                     )
             elif "gpu" in direction:
-                for job, least in (("faces-66", 5), ("crops", 5), ("faces-258", 2)):
+                for job, least in (("faces-66", 5), ("faces-258", 2)):
                     yield f"{direction}: plan of {job}, against PyTorch", ratio(job, "torch"), least
             if "pinned" in direction:
                 yield f"{direction}: pages, against a flat copy", ratio("pages", "driver", "flat-8MiB"), 0.8
@@ -129,3 +134,23 @@ class Results:
         for label, figure, least in self._targets():
             if figure:
                 print_target(label, figure, least=least)
+
+    def all_ratios(self):
+        cells = itertools.product((job.name for job in self._jobs), self._directions)
+        return {cell: ratio for cell in cells if (ratio := self.ratio("offload", *cell))}
+
+
+def print_cold_targets(results_by_threads):
+    print()
+    fewer = None
+    for threads, results in sorted(results_by_threads.items()):
+        if not (ratios := results.all_ratios()):
+            continue
+        label, worst = f"cold, {threads} threads", min(ratios, key=ratios.get)
+        print_target(f"{label}: mean", geometric_mean(ratios.values()), least=2 if threads > 1 else 1.5)
+        print_target(f"{label}: the worst, {' '.join(worst)}", ratios[worst], least=0.95)
+        if fewer:
+            gains = {cell: fewer.time("offload", *cell) / results.time("offload", *cell) for cell in ratios}
+            worst = min(gains, key=gains.get)
+            print_target(f"{label}: the worst against fewer, {' '.join(worst)}", gains[worst], least=0.95)
+        fewer = results
