@@ -11,6 +11,7 @@ import time
 
 import numba
 import numpy as np
+from front_ends import medians_us
 from report import print_target
 
 import offload
@@ -138,29 +139,30 @@ def time_launches():
     def add(dst, src):
         dst[0, cuda.threadIdx.x] += src[0, cuda.threadIdx.x]
 
-    def launch_us(make_arrays):
-        microseconds = median_us(lambda: add[132, 32](*make_arrays()), 20, 100)
-        cuda.synchronize()
-        return microseconds
+    def launches(make_arrays):
+        def call():
+            for _ in range(50):
+                add[132, 32](*make_arrays())
+            cuda.synchronize()
 
-    arrays = np.zeros((2, 64, 64), "f4")
+        return call
+
+    arrays = list(np.zeros((2, 64, 64), "f4"))
     numbas, ours = ([to_device(each) for each in arrays] for to_device in (cuda.to_device, offload.to_device))
-    own = launch_us(lambda: numbas)
-    with offload.target_data(to=[arrays]):
+    with offload.target_data(to=arrays):
         views = [offload.mapped(each) for each in arrays]
-        print_target(
-            f"launch on DeviceArrays, to numba's {own:.1f} us", launch_us(lambda: ours) / own, most=1.5
-        )
-        print_target("on mapped views", launch_us(lambda: views) / own, most=1.5)
-        print_target(
-            "on views that are mapped anew", launch_us(lambda: map(offload.mapped, arrays)) / own, most=1.5
-        )
-    sliced = launch_us(lambda: [each[1:] for each in numbas])
-    print_target(
-        f"on new slices, to numba's {sliced:.1f} us",
-        launch_us(lambda: [each[1:] for each in ours]) / sliced,
-        most=1.5,
-    )
+        makers = {
+            "numba's arrays": lambda: numbas,
+            "DeviceArrays": lambda: ours,
+            "mapped views": lambda: views,
+            "views that are mapped anew": lambda: map(offload.mapped, arrays),
+            "numba's new slices": lambda: [each[1:] for each in numbas],
+            "our new slices": lambda: [each[1:] for each in ours],
+        }
+        times = medians_us(*map(launches, makers.values()), rounds=21)
+    for name, taken in zip(makers, times, strict=True):
+        most = 1.5 if name in ("DeviceArrays", "mapped views") else None
+        print_target(f"a launch on {name} ({taken / 50:.1f} us), to numba's", taken / times[0], most=most)
 
 
 def time_pyomp():

@@ -65,6 +65,8 @@ def tiny_thresholds():
         "tile_bytes": 0,
         "many_threads": 2,
         "narrow_rows": 20,
+        "narrow_download_rows": 20,
+        "streamed_download": 1000,
         "busy_threads": 8,
         "skewed_width": 24,
         "trickle_bytes": 300,

@@ -39,7 +39,7 @@ from .items import copy_items, copy_views_for_python
 
 @compiled
 def _copy_plain_arrays(dst: Object, src: Object, policy: ExecutionPolicy, casting: Object) -> int:
-    """Copy between NumPy's, PyTorch's, CuPy's and our arrays of plain dtypes. It declines the rest."""
+    """Copy between the arrays that `read_plain_array` knows. It declines the rest."""
     dst_view, src_view = local(View), local(View)
     dtype = read_plain_array(dst_view, dst, True)
     conversion = known_conversion(dtype, read_plain_array(src_view, src, False), casting)

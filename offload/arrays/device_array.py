@@ -47,6 +47,10 @@ def _runs_backward(operand: Operand) -> bool:
     )
 
 
+def _names_fields(key: str | list[Any]) -> bool:
+    return isinstance(key, str) or (bool(key) and all(isinstance(name, str) for name in key))
+
+
 class DeviceArray(OwnArray):
     """An array on a device, from `empty`, `to_device` or `from_pointer`. It does no arithmetic.
 
@@ -110,9 +114,7 @@ class DeviceArray(OwnArray):
         raise TypeError("a DeviceArray cannot be pickled or copied this way; use `to_host` or `to_device`")
 
     def __getitem__(self, key: Any) -> "DeviceArray":
-        if isinstance(key, str) or (
-            isinstance(key, list) and key and all(isinstance(name, str) for name in key)
-        ):
+        if isinstance(key, (str, list)) and _names_fields(key):
             if self.dtype.names is None:
                 raise IndexError(f"dtype {self.dtype} has no fields")
             return DeviceArray(rearranged(self._operand, operator.itemgetter(key)))

@@ -35,12 +35,15 @@ from ..native.waiting import (
     back_off,
     count_marks,
     mark_core,
+    now_ns,
     sleep_until_taken,
     spin_once,
     start_spin,
+    take_within,
     unmark_core,
     want_all_cores,
 )
+from .tuning import HOST_TUNING
 
 # Waking a thread is a system call. So that the caller need not make them all, each thread wakes this many.
 _FAN_OUT = 3
@@ -110,9 +113,17 @@ def _take_pieces(number: int) -> None:
 
 @helper
 def _sleep(state: _ThreadState, generation: int) -> None:
+    """It dozes first, in naps so short that its core never idles deeply and so wakes three times as fast.
+
+    Spinning would be quicker still, but would keep the core from the program's own threads.
+    """
     atomic_exchange(state.is_asleep, 1)
     if atomic_load(POOL.generation) != generation:  # a job came while this thread still looked awake
         _wake(state)
+    end = now_ns() + HOST_TUNING.doze_ns
+    while now_ns() < end:
+        if take_within(state.wake_up, HOST_TUNING.nap_ns):
+            return
     sleep_until_taken(state.wake_up)
 
 
@@ -147,6 +158,18 @@ def _start_workers(wanted: int) -> None:
         if not start_thread(address_of(_work), number, "offload copy"):
             return  # the threads that do exist take the missing ones' shares
         POOL.workers = number
+
+
+@helper
+def rouse(wanted: int) -> None:
+    """Wake the threads that a job will soon want. They then spin, as they do after a job."""
+    threads = min(wanted, POOL.size)
+    is_needed = threads > 1 and atomic_load(POOL.states[threads - 1].is_asleep) != 0
+    if is_needed and not atomic_exchange(POOL.is_taken, 1):
+        POOL.threads = threads
+        atomic_add(POOL.generation, 1)
+        _wake_children(0)
+        atomic_store(POOL.is_taken, 0)
 
 
 @compiled

@@ -8,6 +8,7 @@ from ..native import (
     move_bytes,
     pick_items,
     prefetch,
+    prefetch_far,
     prefetch_to_write,
     stream_line,
     transpose_square,
@@ -145,12 +146,13 @@ def _copy_lines(dst: int, src: int, width: int, dst_ahead: int, src_ahead: int) 
 
 
 @inline
-def _stream_lines(dst: int, src: int, width: int, src_ahead: int) -> None:
+def _stream_lines(dst: int, src: int, width: int, near: int, far: int) -> None:
     """Write whole cache lines without reading them first, which saves a third of the memory traffic."""
     head, end = -dst % _LINE, width - (dst + width) % _LINE
     move_bytes(dst, src, head)
     for offset in range(head, end, _LINE):
-        prefetch(src + offset + src_ahead)
+        prefetch_far(src + offset + far)
+        prefetch(src + offset + near)
         stream_line(dst + offset, src + offset)
     move_bytes(dst + end, src + end, width - end)
 
@@ -159,17 +161,17 @@ def _stream_lines(dst: int, src: int, width: int, src_ahead: int) -> None:
 def _copy_long_rows(dst: int, src: int, plane: Plane) -> None:
     width, inner, outer = plane.width, plane.inner, plane.outer
     streams = plane.streaming and width >= HOST_TUNING.streaming_width
-    dst_ahead, src_ahead = (
-        prefetch_distance(plane.write_ahead, inner.dst_stride, width),
-        prefetch_distance(HOST_TUNING.prefetch_bytes, inner.src_stride, width),
-    )
+    near = HOST_TUNING.streaming_near if streams else HOST_TUNING.prefetch_bytes
+    dst_ahead = prefetch_distance(plane.write_ahead, inner.dst_stride, width)
+    src_ahead = prefetch_distance(near, inner.src_stride, width)
+    far_ahead = prefetch_distance(HOST_TUNING.streaming_far, inner.src_stride, width) if streams else 0
     for line in range(outer.extent):
         to, start = dst + line * outer.dst_stride, src + line * outer.src_stride
         for _ in range(inner.extent):
             if streams:
                 prefetch_to_write(to + inner.dst_stride)  # the next row's ends, which are not streamed
                 prefetch_to_write(to + inner.dst_stride + width - 1)
-                _stream_lines(to, start, width, src_ahead)
+                _stream_lines(to, start, width, src_ahead, far_ahead)
             elif width < HOST_TUNING.libc_width:
                 _copy_lines(to, start, width, dst_ahead, src_ahead)
             else:

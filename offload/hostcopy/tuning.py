@@ -14,10 +14,15 @@ class _HostTuning(Struct):
     contended_span: int = 2 * MiB  # short rows that are scattered within it are left to one thread
     largest_piece: int = 1 * MiB  # a transposing piece must fit in the second-level cache
     smallest_transposed_piece: int = 64 * KiB  # less has too few rows for a tile
+    # After a job. Dozing takes 3% of a core, and KVM deschedules a core that has been idle for 200 us.
+    doze_ns: int = 10_000_000
+    nap_ns: int = 100_000
 
     # Stores that bypass the cache double the speed of large blocks, and slow down those that would fit.
     streaming_bytes: int = 24 * MiB
     streaming_width: int = 256
+    streaming_near: int = 1 * KiB  # how far ahead the source is prefetched into the innermost cache
+    streaming_far: int = 8 * KiB  # and into the second
     streaming_items: int = 512  # in a row that is converted
 
     small_bytes: int = 4 * KiB  # the order of the axes hardly matters to so few

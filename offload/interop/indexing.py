@@ -5,10 +5,29 @@ from typing import Any
 
 import numpy as np
 
+from ..native import Object, Struct, Word, at, builtin, helper, local, static
+from ..native.cpython import (
+    Py_BuildValue,
+    PyErr_Format,
+    PyErr_Occurred,
+    PyNumber_AsSsize_t,
+    PyObject,
+    PySlice_AdjustIndices,
+    PySlice_Unpack,
+    PyTuple_GetItem,
+    PyTuple_Size,
+    int_tuple,
+    is_instance,
+    is_int,
+    is_none,
+)
 from ..transfer.layouts import MAX_RANK
+from ..transfer.views import View
 from .dtypes import ForeignType, ItemType
 from .operand import Operand, as_ndarray
+from .views import read_view
 
+_SHAPE = Operand._fields.index("shape")
 _ORIGIN = 1 << 12  # an empty array may have no address, and then NumPy would allocate one
 
 
@@ -32,36 +51,87 @@ def storage_type(dtype: ItemType) -> np.dtype[Any]:
     return np.dtype(f"V{dtype.itemsize}") if isinstance(dtype, ForeignType) else dtype
 
 
-def out_of_bounds(index: Any, length: int) -> IndexError:
-    return IndexError(f"index {index} is out of bounds for an axis of length {length}")
+class _Objects(Struct):
+    """The addresses of Python objects."""
+
+    ellipsis: int
+    slice_class: int
+    bool_class: int
+    numpy_integer: int
+    index_error: int
+    type_error: int
+
+
+_OBJECTS = static(_Objects)
+_OBJECTS.ellipsis, _OBJECTS.slice_class, _OBJECTS.bool_class = id(...), id(slice), id(bool)
+_OBJECTS.numpy_integer, _OBJECTS.index_error = id(np.integer), id(IndexError)
+_OBJECTS.type_error = id(TypeError)
+
+
+@helper
+def _add_axis(part: View, length: int, stride: int) -> bool:
+    if part.rank == MAX_RANK:
+        return PyErr_Format(_OBJECTS.index_error, "an array has at most %ld axes", MAX_RANK) != 0
+    part.shape[part.rank], part.strides[part.rank] = length, stride
+    part.rank += 1
+    return True
+
+
+@helper
+def _take(part: View, index: Object, length: int, stride: int) -> bool:
+    """Apply a slice or an integer to one axis. False means that Python's exception is set."""
+    if at(PyObject, index).type == _OBJECTS.slice_class:
+        start, stop, step = local(Word), local(Word), local(Word)
+        if PySlice_Unpack(index, start, stop, step) < 0:
+            return False
+        count = PySlice_AdjustIndices(length, start, stop, step.value)
+        part.address += start.value * stride if count else 0
+        return _add_axis(part, count, stride * step.value if count > 1 else stride)
+    is_integer = is_int(index) or is_instance(index, _OBJECTS.numpy_integer)
+    if not is_integer or at(PyObject, index).type == _OBJECTS.bool_class:
+        advice = "a DeviceArray takes integers, slices, ... and None, not %R; see `copy_indexed`"
+        return PyErr_Format(_OBJECTS.type_error, advice, index) != 0
+    position = PyNumber_AsSsize_t(index, 0)
+    if not -length <= position < length:
+        refusal = "index %S is out of bounds for an axis of length %ld"
+        return PyErr_Format(_OBJECTS.index_error, refusal, index, length) != 0
+    part.address += (position + length if position < 0 else position) * stride
+    return PyErr_Occurred() == 0
+
+
+@builtin
+def _select(operand: Object, indices: Object) -> Object:
+    """The address, shape and strides of the part that a tuple of indices picks."""
+    whole, part, count = local(View), local(View), PyTuple_Size(indices)
+    read_view(whole, operand)
+    unnamed, ellipses = whole.rank, 0
+    for place in range(count):
+        index = PyTuple_GetItem(indices, place)
+        ellipses += index == _OBJECTS.ellipsis
+        unnamed -= index != _OBJECTS.ellipsis and not is_none(index)
+    if unnamed < 0 or ellipses > 1:
+        refusal = "too many indices or ellipses for an array of shape %R"
+        return PyErr_Format(_OBJECTS.index_error, refusal, PyTuple_GetItem(operand, _SHAPE))
+
+    part.address, part.rank, axis, is_well = whole.address, 0, 0, True
+    for place in range(count + 1 - ellipses):  # an ellipsis is implied at the end
+        index = PyTuple_GetItem(indices, place) if place < count else _OBJECTS.ellipsis
+        if index == _OBJECTS.ellipsis:
+            for _ in range(unnamed):
+                is_well = is_well and _add_axis(part, whole.shape[axis], whole.strides[axis])
+                axis += 1
+        elif is_none(index):
+            is_well = _add_axis(part, 1, 0)
+        else:
+            is_well = _take(part, index, whole.shape[axis], whole.strides[axis])
+            axis += 1
+        if not is_well:
+            return 0
+    shape, strides = int_tuple(part.shape, part.rank), int_tuple(part.strides, part.rank)
+    return Py_BuildValue("LNN", part.address, shape, strides)
 
 
 def select(whole: Operand, key: Any) -> Operand:
-    """NumPy's basic indexing."""
-    keys = list(key) if isinstance(key, tuple) else [key]
-    ellipses = [position for position, each in enumerate(keys) if each is Ellipsis] or [len(keys)]
-    unnamed = len(whole.shape) - sum(each is not None and each is not Ellipsis for each in keys)
-    if unnamed < 0 or len(ellipses) > 1:
-        raise IndexError(f"too many indices or ellipses for an array of shape {whole.shape}")
-    keys[ellipses[0] : ellipses[0] + 1] = [slice(None)] * unnamed
-
-    address, shape, strides = whole.address, [], []
-    axes = zip(whole.shape, whole.strides, strict=True)
-    for each in keys:
-        length, stride = (1, 0) if each is None else next(axes)
-        if each is None or isinstance(each, slice):
-            steps = range(length)[each or slice(None)]
-            address += steps.start * stride if steps else 0
-            shape.append(len(steps))
-            strides.append(stride * steps.step if len(steps) > 1 else stride)
-        elif isinstance(each, int | np.integer) and not isinstance(each, bool):
-            if not -length <= each < length:
-                raise out_of_bounds(each, length)
-            address += int(each) % length * stride
-        else:
-            raise TypeError(
-                f"a DeviceArray takes integers, slices, ... and None, not {each!r}; see `copy_indexed`"
-            )
-    if len(shape) > MAX_RANK:
-        raise IndexError(f"an array has at most {MAX_RANK} axes")
-    return type(whole)(address, tuple(shape), tuple(strides), *whole[3:])
+    """NumPy's basic indexing. It is compiled, since a program whose blocks change slices for each copy."""
+    geometry: Any = _select(whole, key if isinstance(key, tuple) else (key,))
+    return tuple.__new__(type(whole), geometry + whole[3:])

@@ -14,7 +14,7 @@ from ..device import registry
 from ..transfer.blocks import HOST
 from ..transfer.layouts import MAX_RANK
 from . import dlpack, tensors
-from .cupy_arrays import CUPY
+from .cuda_arrays import ARRAY_CLASSES
 from .dtypes import ItemType, named_type, refuse_objects
 from .operand import Described, Operand, OwnArray, TensorOperand, checked_geometry, operand_of
 from .views import addresses_of
@@ -104,8 +104,10 @@ def reader_for(kind: type) -> Callable[[Any], Described]:
         tensors.learn(sys.modules["torch"])
         return read_tensor
     if _is_a(kind, "cupy", "ndarray"):
-        CUPY.array_class = id(sys.modules["cupy"].ndarray)
+        ARRAY_CLASSES.cupy = id(sys.modules["cupy"].ndarray)
         return read_cupy
+    if kind is getattr(sys.modules.get("numba.cuda.cudadrv.devicearray"), "DeviceNDArray", None):
+        ARRAY_CLASSES.numba = id(kind)
     if _is_a(kind, "h5py", "Dataset") or _is_a(kind, "zarr", "Array"):
         return _refuse_dataset
     if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):

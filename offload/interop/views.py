@@ -32,7 +32,7 @@ from ..native.cpython import (
 )
 from ..transfer.blocks import HOST, Span
 from ..transfer.views import View, find_view_span
-from .cupy_arrays import is_cupy_array, is_cupy_view, read_cupy_quickly
+from .cuda_arrays import is_cuda_array, is_cupy_array, is_cupy_view, read_cuda_array_quickly
 from .dtypes import ForeignType, ItemType
 from .operand import Operand, OwnArray
 from .tensors import PREFETCH_STAGE, is_plain_tensor, prefetch_tensors, read_tensor_quickly, shares_storage
@@ -138,8 +138,8 @@ def read_plain_array(view: View, array: Object, is_written: bool) -> int:
 
     Returns the address of the dtype object, or 0 to decline.
     """
-    if is_cupy_array(array):
-        dtype = read_cupy_quickly(view, array)
+    if is_cuda_array(array):
+        dtype = read_cuda_array_quickly(view, array)
         dtype = dtype and _if_plain(dtype)
         view.itemsize = at(PyArrayDescr, dtype).elsize if dtype else 0
         return dtype

@@ -15,7 +15,7 @@ from ..arrays.device_array import DeviceArray
 from ..core.errors import last_exception
 from ..interop.casting import EXACT, UNSAFE, runs_between
 from ..interop.dtypes import ItemType, is_numpy_number
-from ..interop.indexing import out_of_bounds
+from ..interop.indexing import select
 from ..interop.operand import as_operand
 from ..native import address_of
 from ..native.links import publish
@@ -184,8 +184,8 @@ def _as_device_array(function: Callable[..., Any], **arguments: Any) -> DeviceAr
     return result if isinstance(result, DeviceArray) else DeviceArray(as_operand(result))
 
 
-def _refuse_index(index: int, length: int) -> NoReturn:
-    raise out_of_bounds(index, length)
+def _refuse_index(index: int, length: int) -> None:
+    select(as_operand(np.broadcast_to(0, length)), index)
 
 
 def _refuse_step() -> None:

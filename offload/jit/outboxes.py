@@ -29,6 +29,7 @@ from ..native import (
     address_of,
     at,
     compiled,
+    copy_struct,
     helper,
     libc,
     local,
@@ -118,11 +119,9 @@ def _follows_only_default_stream(block: Block) -> bool:
 
 @helper
 def _can_wait(gatherer: Gatherer, builder: BlockBuilder) -> bool:
-    """Whether the Block is small, and as safe to submit later as now. An address must be refused at once."""
+    """Whether the Block is small, and as safe to submit later as now."""
     block = builder.block
     if byte_count(block.layout) > BRIEF_BYTES or not (find_libraries() and resolve(builder)):
-        return False
-    if (block.dst.region.is_bare or block.src.region.is_bare) and not validate(builder.regions[0], 2):
         return False
     return not may_overlap_itself(block) and (
         not gatherer.follows_operands or _follows_only_default_stream(block)
@@ -158,16 +157,46 @@ def _add(outbox: Outbox, gatherer: Gatherer, builder: BlockBuilder) -> bool:
     return True
 
 
+@helper
+def _are_addresses_known(outbox: Outbox, builder: BlockBuilder) -> bool:
+    """Whether each side that is a bare address lies in the same allocation as the last copy's."""
+    batch = outbox.batch
+    for side in range(2):
+        region = builder.regions[side]
+        if region.is_bare:
+            if not batch.count:
+                return False
+            last = batch.regions[2 * (batch.count - 1) + side]
+            known, span = last.allocation, region.span
+            if not (known.first <= span.first and span.last <= known.last and region.device == last.device):
+                return False
+            copy_struct(region.allocation, known)
+    return True
+
+
+@helper
+def _offer(gatherer: Gatherer, builder: BlockBuilder, is_validated: bool) -> bool:
+    """Add the Block to the sender's Outbox if it can. False asks for it to be validated first."""
+    is_answered = True
+    libc.pthread_mutex_lock(_OPEN.mutex)
+    for number in range(_OPEN.count):
+        outbox = at(Outbox, _OPEN.outboxes[number])
+        if libc.memcmp(outbox.sender, gatherer.sender, size_of(Sender)) == 0:
+            is_answered = is_validated or _are_addresses_known(outbox, builder)
+            gatherer.is_gathered = is_answered and _add(outbox, gatherer, builder)
+            break
+    libc.pthread_mutex_unlock(_OPEN.mutex)
+    return is_answered
+
+
 @compiled
 def _gather(gatherer: Gatherer, builder: BlockBuilder) -> bool:
+    """Every copy is validated when it is sent, but a bad address must be refused by its own call."""
     if _can_wait(gatherer, builder):
-        libc.pthread_mutex_lock(_OPEN.mutex)
-        for number in range(_OPEN.count):
-            outbox = at(Outbox, _OPEN.outboxes[number])
-            if libc.memcmp(outbox.sender, gatherer.sender, size_of(Sender)) == 0:
-                gatherer.is_gathered = _add(outbox, gatherer, builder)
-                break
-        libc.pthread_mutex_unlock(_OPEN.mutex)
+        for side in range(2):
+            builder.regions[side].allocation.first, builder.regions[side].allocation.last = 0, -1
+        if not _offer(gatherer, builder, False) and validate(builder.regions[0], 2):
+            _offer(gatherer, builder, True)
     return True
 
 

@@ -80,18 +80,24 @@ def transpose_square(site: CallSite) -> None:
         builder.store(value, line(dst, dst_pitch, number), align=1)
 
 
-def emit_prefetch(builder: Any, word: Any, for_writing: bool) -> None:
+def emit_prefetch(builder: Any, word: Any, for_writing: bool, locality: int = 3) -> None:
     address = pointer(builder, word, _BYTE)
     prototype = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-    every_cache_level, data_cache = I32(3), I32(1)
-    builder.call(function, [address, I32(int(for_writing)), every_cache_level, data_cache])
+    data_cache = I32(1)
+    builder.call(function, [address, I32(int(for_writing)), I32(locality), data_cache])
 
 
 @_operation
 def prefetch(site: CallSite) -> None:
     """prefetch(address): start loading a cache line. Any address is safe."""
     emit_prefetch(site.builder, site.word(0), for_writing=False)
+
+
+@_operation
+def prefetch_far(site: CallSite) -> None:
+    """The same, but only into the second-level cache, which can wait for more lines at a time."""
+    emit_prefetch(site.builder, site.word(0), for_writing=False, locality=2)
 
 
 @_operation

@@ -106,6 +106,6 @@ def c_source(program: Program, toolchain: Toolchain, rule_name: str, paragraphs:
     command = _command(program, toolchain, re.sub(r"\W", "_", rule_name))
     prose = [line for paragraph in paragraphs for line in (*textwrap.wrap(paragraph, 100), "")]
     comment = "".join(f"// {line}".rstrip() + "\n" for line in (*prose, command))
-    headers = "".join(f"#include <{name}.h>\n" for name in ("omp", "stdio", "stdlib", "string"))
+    headers = "".join(f"#include <{name}.h>\n" for name in ("omp", "stdio", "stdlib", "string", "unistd"))
     helpers = _EXPECT + (_BUFFERS if program.buffers else "")
     return f"{comment}\n{headers}{_declarations(program, toolchain)}{helpers}{_main(program, toolchain)}"

@@ -188,7 +188,8 @@ class Program:
 
     def taskwait(self) -> None:
         self.needs["taskwait"] = None
-        self._add("#pragma omp taskwait", lambda: self._omp.taskwait(), "taskwait")
+        pause = "usleep(20000); /* or this thread would run the tasks itself */"
+        self._add(f"{pause}\n#pragma omp taskwait", lambda: self._omp.taskwait(), "taskwait")
 
     def concurrently(self, count: int, build: Callable[[int], object]) -> None:
         """Run the steps that `build(0)`, `build(1)` and so on add, each lot on a thread of its own."""

@@ -47,6 +47,7 @@ class Region(Struct):
     space: int  # two regions can share bytes only if this is equal
     kind: int  # what the accessor's plugin found it to be, such as pinned memory
     continues: bool  # its plugin found it in the same allocation as the Region that was validated before it
+    allocation: Span  # a plugin that finds it in a device allocation may note that here
 
 
 class Listing(Struct):

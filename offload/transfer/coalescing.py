@@ -5,7 +5,7 @@ Evenly spaced Blocks, such as an array's rows or columns, gain an axis. Other sm
 
 from ..native import address_of, at, compiled, helper, size_of, words
 from .batches import Batch, add_annex
-from .blocks import Block, Paging, is_paged, side_of
+from .blocks import HOST, Block, Paging, cross_axis, is_paged, side_of
 from .builder import BlockBuilder, add_axis, begin_from, list_pages, normalise
 from .layouts import DST, SRC, byte_count
 from .overlap import may_write_twice
@@ -13,7 +13,8 @@ from .selections import spacing_of, survey, unlist_if_even
 from .sorting import Key
 
 FEWEST_IN_A_RUN = 8
-_LARGEST_PAGE = 16 << 10  # a larger Block repays its own set-up, and may have quicker routes than a page
+# A larger Block repays its own set-up, which for a device is a call of its driver.
+_LARGEST_PAGE, _LARGEST_DEVICE_PAGE = 16 << 10, 128 << 10
 
 
 @helper
@@ -45,7 +46,10 @@ def stack_blocks(stacked: BlockBuilder, blocks: Block, run: Key, count: int) -> 
 
 @helper
 def suits_pages(block: Block) -> bool:
-    return byte_count(block.layout) <= _LARGEST_PAGE
+    """A Block that transposes has quicker routes than a page."""
+    is_on_host = block.dst.region.device == block.src.region.device == HOST
+    largest = _LARGEST_PAGE if is_on_host or cross_axis(block, SRC) else _LARGEST_DEVICE_PAGE
+    return byte_count(block.layout) <= largest
 
 
 @compiled

@@ -79,7 +79,10 @@ def engine_effort(block: Block, policy: ExecutionPolicy) -> int:
         return SIZE_LIMIT
     _arrange(arranged, block)
     rows = byte_count(layout) // row_bytes(layout)
-    return rows * max(_cost_of_a_row(arranged.block, policy), TUNING.row_cost)
+    # A queued copy keeps to the engine even so, since a kernel would hold up the caller's.
+    is_far = layout.rank > 1 and abs(stride(arranged.layout.axes[1], host_side(block))) >= TUNING.far_pitch
+    row_cost = TUNING.row_cost * (2 if is_far and not policy.is_queued else 1)
+    return rows * max(_cost_of_a_row(arranged.block, policy), row_cost)
 
 
 @helper

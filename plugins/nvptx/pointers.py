@@ -200,6 +200,8 @@ def _classify(region: Region, first: Attributes) -> bool:
             template = "%s at %#lx belongs to GPU %ld, not to device %ld"
             return fail(EINVAL, template, name, span.first, first.ordinal, region.device)
         region.kind = DEVICE if is_mapped else DEVICE_UNMAPPED
+        region.allocation.first = first.range_start
+        region.allocation.last = first.range_start + first.range_size - 1
         may_have_holes = region.is_bare and is_mapped and span.last - span.first >= _SMALLEST_MAPPING
         return not may_have_holes or _is_usable_throughout(region)
     if first.memory_type == CU_MEMORYTYPE_HOST and is_whole and is_mapped and not is_forbidden:

@@ -120,13 +120,12 @@ def _is_quicker_by_threads(block: Block, policy: ExecutionPolicy) -> bool:
         # A kernel would take ten times as long, and milliseconds, to write so many rows to the host.
         is_tight = host == DST and layout.rank > 1 and layout.axes[1].dst_stride <= TUNING.tight_pitch
         return is_tight and nbytes // row_bytes(layout) >= TUNING.tight_rows and not policy.is_captured
-    has_many_threads = POOL.size >= TUNING.many_threads
-    if host == SRC:
-        is_wasteful = _wasteful_bytes(block) >= TUNING.wasteful_bytes
-        is_narrow = has_many_threads and run < (WIDE_ROW if is_wasteful else TUNING.narrow_upload)
+    if POOL.size >= TUNING.many_threads:
+        narrow = WIDE_ROW if _wasteful_bytes(block) >= TUNING.wasteful_bytes else TUNING.narrow_row
     else:
-        is_narrow = run < (TUNING.narrow_download if has_many_threads else TUNING.narrow_download_alone)
-    return is_narrow and nbytes // run >= TUNING.narrow_rows
+        narrow = TUNING.narrow_download_alone if host == DST else 0
+    many_rows = TUNING.narrow_download_rows if host == DST else TUNING.narrow_rows
+    return run < narrow and nbytes // run >= many_rows
 
 
 @helper

@@ -13,7 +13,7 @@ the threads weave: each takes short strands of the slot in turn.
 from offload.device.contract import DECLINED, DONE, FAILED, ExecutionPolicy
 from offload.hostcopy.faults import fault_in_next, find_new_memory
 from offload.hostcopy.mover import move
-from offload.hostcopy.pool import POOL
+from offload.hostcopy.pool import POOL, rouse
 from offload.hostcopy.tuning import HOST_TUNING
 from offload.native import (
     Pointer,
@@ -49,7 +49,7 @@ class _StagedCopy(Struct):
     is_upload: bool
     is_via_scratch: bool
     ends_on_stream: bool  # it leaves its last slots in flight
-    is_large: bool  # the host array would not stay in the cache
+    streams: bool  # a download writes the host array past the cache
     feed: Feed
     # For a download: the latest Block that was looked at, and the part of it that still has no pages.
     looked_at: int
@@ -121,7 +121,7 @@ def _free_slot(copy: _StagedCopy, slot: Slot) -> bool:
     slot.is_in_flight = False
     arrived = ok(driver.cuEventSynchronize(slot.event), "cuEventSynchronize")
     if arrived and not copy.is_upload:
-        move(slot.legs.unpacks[0], slot.legs.count, copy.is_large, False, slot.strand_bytes)
+        move(slot.legs.unpacks[0], slot.legs.count, copy.streams, False, slot.strand_bytes)
     return arrived
 
 
@@ -150,6 +150,8 @@ def _take_turn(copy: _StagedCopy) -> int:
         if not (_free_slot(copy, slot) and _start_slot(copy, slot)):
             return FAILED
         if not copy.is_upload:
+            if TUNING.x_rouse and not started:
+                rouse(slot.legs.nbytes // HOST_TUNING.work_per_thread)
             _fault_in_ahead(copy, slot)
         ring.next_slot, started = (ring.next_slot + 1) % RING_SLOTS, started + 1
     for number in range(0 if copy.ends_on_stream else RING_SLOTS):
@@ -179,7 +181,7 @@ def copy_staged(gpu: Gpu, blocks: Block, count: int, stream: int, policy: Execut
     copy, nbytes, ring = local(_StagedCopy), bytes_to_deal(blocks, count, True), ring_for(gpu, blocks, count)
     copy.looked_at = -1
     copy.gpu, copy.ring, copy.policy, copy.stream = gpu, ring, policy, stream
-    copy.is_upload, copy.is_large = is_upload(blocks), nbytes >= HOST_TUNING.streaming_bytes
+    copy.is_upload, copy.streams = is_upload(blocks), nbytes >= TUNING.streamed_download
     on_gpu = side_of(blocks, DST if copy.is_upload else SRC).region
     copy.is_via_scratch = address_of(on_gpu) == address_of(OWN_MEMORY.scratch)
     copy.ends_on_stream = copy.is_upload and (copy.is_via_scratch or policy.ends_on_stream)

@@ -16,14 +16,15 @@ class _Tuning(Struct):
     # Pinned memory with narrow rows: a kernel pays 1.5-2 ns a row, which enough threads beat.
     many_threads: int = 8
     narrow_rows: int = 8192
-    narrow_upload: int = 32
-    narrow_download: int = 256
+    narrow_download_rows: int = 32768
+    narrow_row: int = 64
     narrow_download_alone: int = 8  # with fewer than `many_threads`
 
     # The copy engine. Each of these times is given as the bytes that the bus could carry meanwhile.
     call_cost: int = 128 * KiB
     listed_row_cost: int = 28 * KiB  # for each flat copy in one of the driver's batches
     row_cost: int = 96  # for each row of a pitched copy; a kernel pays as much for each run of host memory
+    far_pitch: int = 2 * KiB  # the engine pays twice as much for rows that are so far apart on the host
     narrowest_engine_row: int = 32  # a kernel's threads merge narrower rows that lie close together
     first_list_rows: int = 16  # the engine starts only once the driver has been through a whole batch
 
@@ -44,6 +45,9 @@ class _Tuning(Struct):
     # Staging. Each chunk costs 10 us of calls, and the first or the last has no other to overlap with.
     chunks: int = 8
     smallest_chunk: int = 1 * MiB  # less leaves too few threads reading memory that is not cached
+    # A download's destination is seldom cached. Writing it without reading it first is then twice as quick.
+    streamed_download: int = 256 * KiB
+    x_rouse: int = 1
     strand_bytes: int = 8 * KiB  # at 32 KiB the engine loses a quarter, and at 4 KiB the threads do
     cached_share: int = 384 * KiB  # with more of each slot, a thread's part of the ring overflows its cache
     bus_unit: int = 4  # narrower accesses get half of the bus's speed

@@ -2,14 +2,17 @@
 
 import ctypes
 import importlib.util
+import sys
+import types
 
 import ml_dtypes
 import numpy as np
 import pytest
 from exporters import Exporter, by_dlpack
-from machine import GPU, GPUS, cuda, needs_gpu
+from machine import FAKE, GPU, GPUS, cuda, needs_gpu
 
 import offload
+from offload.interop.cuda_arrays import ARRAY_CLASSES
 from offload.native import Word
 
 GRID = np.arange(60, dtype="f4").reshape(6, 10)
@@ -179,6 +182,38 @@ def test_numba_device_arrays():
     assert (array.copy_to_host() == -1).sum() == 4
     records = np.array([(1, 2.5)], "u1,f8")
     assert np.array_equal(offload.to_host(numba_cuda.to_device(records)), records)
+
+
+@pytest.fixture
+def numba_arrays(monkeypatch):
+    """Makes GRID on the GPU, as numba's array that owns its memory and as one that is a view."""
+    if not FAKE:
+        whole = pytest.importorskip("numba.cuda").to_device(GRID)
+        return whole, whole[:]
+
+    class DeviceNDArray:
+        def __init__(self, **memory):
+            self.shape, self.strides, self.dtype, self.stream = GRID.shape, GRID.strides, GRID.dtype, 0
+            self.gpu_data = types.SimpleNamespace(**memory)
+
+        __cuda_array_interface__ = property(lambda self: there.__cuda_array_interface__)
+
+    there, module = offload.to_device(GRID, device=GPU), types.SimpleNamespace(DeviceNDArray=DeviceNDArray)
+    monkeypatch.setitem(sys.modules, "numba.cuda.cudadrv.devicearray", module)
+    monkeypatch.setattr(ARRAY_CLASSES, "numba", 0)  # the class will not outlive this test
+    owner = DeviceNDArray(device_ctypes_pointer=ctypes.c_size_t(there.ptr))
+    return owner, DeviceNDArray(device_pointer=there.ptr)
+
+
+def test_numbas_arrays_are_read_without_python(numba_arrays, monkeypatch):
+    for array in numba_arrays:  # the first copies load the code, and meet the class
+        offload.copy(array, GRID)
+    monkeypatch.delattr("offload.arrays.copying.describe_pair")
+    for number, array in enumerate(numba_arrays):
+        src, back = GRID + number, np.zeros_like(GRID)
+        offload.copy(array, src)
+        offload.copy(back, numba_arrays[1 - number])
+        assert np.array_equal(back, src)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")

@@ -200,6 +200,21 @@ def test_each_copy_follows_the_current_stream(torch_on_gpu):
     assert np.array_equal(offload.to_host(there)[1], ROWS[1])
 
 
+def test_a_bad_address_among_gathered_tasks_is_refused_by_its_own_call():
+    @numba.njit
+    def spawn(address, src, device, results):
+        for row in range(len(results)):
+            if row == len(results) - 1:
+                offload.omp_target_free(address, device)
+            offset = 16 * row if row != 5 else 4090
+            results[row] = offload.omp_target_memcpy_async(address, src, 16, offset, 0, device, -1)
+
+    results = np.zeros(9, int)
+    spawn(offload.omp_target_alloc(4096, GPU), ROWS, GPU, results)
+    offload.taskwait()
+    assert results.tolist() == [0, 0, 0, 0, 0, 22, 0, 0, 22]
+
+
 @pytest.mark.parametrize("place", ["gpu", "host-device", "opaque"])
 def test_tasks(place):
     device, back = DEVICES[place], np.zeros_like(ROWS)

@@ -16,7 +16,9 @@ EXAMPLE = textwrap.dedent(re.search(r"code:: python\n((?:\n|   .*\n)+)", MANUAL)
 
 
 @pytest.fixture
-def run_pytest(tmp_path):
+def run_pytest(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark would warn of it
+
     def run(source, *options):
         (tmp_path / "test_it.py").write_text(textwrap.dedent(source))
         command = [sys.executable, "-m", "pytest", "-v", "-rs", "-W", "error", *options]
