@@ -29,7 +29,15 @@ from ..native import (
     size_of,
     static,
 )
-from ..native.waiting import mark_core, now_ns, take_within, try_to_take, unmark_core
+from ..native.waiting import (
+    is_on_callers_core,
+    mark_core,
+    note_callers_core,
+    now_ns,
+    take_within,
+    try_to_take,
+    unmark_core,
+)
 from .tasks import WAITING, Task, publish_state
 
 # Who starts a Task decides how long it may wait for a device: a WORKER if it can be spared, a HELPER only for
@@ -162,7 +170,7 @@ def _work(unused: int) -> int:
             continue
         is_polling = _WORKERS.polled.length != 0
         libc.pthread_mutex_unlock(_WORKERS.mutex)
-        if expects_more and not is_polling:
+        if expects_more and not (is_polling or is_on_callers_core()):
             expects_more = try_to_take(_WORKERS.wake_up, _NAP_NS)
         else:
             expects_more = take_within(_WORKERS.wake_up, _POLL_NS if is_polling else _NAP_NS)
@@ -176,6 +184,7 @@ def _work(unused: int) -> int:
 @compiled
 def hand_over(backlog: Backlog, task: Task, start_first: int) -> bool:
     """Leave a Task to the workers. False means that there are none, and the system has no thread to spare."""
+    note_callers_core()
     libc.pthread_mutex_lock(_WORKERS.mutex)
     _WORKERS.work, _WORKERS.start_first = address_of(_work), start_first
     has_workers = _WORKERS.count != 0 or _add_worker()

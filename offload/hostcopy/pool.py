@@ -34,7 +34,9 @@ from ..native.waiting import (
     Spin,
     back_off,
     count_marks,
+    is_on_callers_core,
     mark_core,
+    note_callers_core,
     now_ns,
     sleep_until_taken,
     spin_once,
@@ -145,7 +147,7 @@ def _work(number: int) -> int:
                 atomic_add(POOL.readers, -1)
                 unmark_core(core)
                 start_spin(spin)
-        elif not spin_once(spin):
+        elif not spin_once(spin) or is_on_callers_core():
             _sleep(POOL.states[number], generation)
             start_spin(spin)
 
@@ -166,6 +168,7 @@ def rouse(wanted: int) -> None:
     threads = min(wanted, POOL.size)
     is_needed = threads > 1 and atomic_load(POOL.states[threads - 1].is_asleep) != 0
     if is_needed and not atomic_exchange(POOL.is_taken, 1):
+        note_callers_core()
         POOL.threads = threads
         atomic_add(POOL.generation, 1)
         _wake_children(0)
@@ -181,6 +184,7 @@ def share_out(function: int, job: int, pieces: int, threads: int) -> None:
             call(function, job, piece)
         return
 
+    note_callers_core()
     core = mark_core()
     own_marks = count_marks()  # a queue's worker has marked its core once already
     want_all_cores(threads >= POOL.cores)

@@ -1,10 +1,14 @@
 """The host's innermost loops, which copy a `Plane` of rows on one thread."""
 
+from typing import Annotated
+
 from ..native import (
     Struct,
+    address_of,
     compiled,
     helper,
     inline,
+    local,
     move_bytes,
     pick_items,
     prefetch,
@@ -192,6 +196,24 @@ def repeat_row(dst: int, src: int, width: int, count: int) -> None:
             run = done
 
 
+class _Run(Struct):
+    words: Annotated[list[int], 3 * _LINE // 8]
+
+
+@helper
+def _stream_repeats(dst: int, src: int, width: int, count: int) -> None:
+    """`repeat_row` past the cache, for a row that is shorter than a line and a result of several lines."""
+    run, nbytes = address_of(local(_Run)), width * count
+    repeat_row(run, src, width, _LINE // width + 2)  # so that it has a line's worth from any byte of the row
+    head, end = -dst % _LINE, nbytes - (dst + nbytes) % _LINE
+    phase, shift = head % width, _LINE % width
+    move_bytes(dst, run, head)
+    for offset in range(head, end, _LINE):
+        stream_line(dst + offset, run + phase)
+        phase += shift if phase + shift < width else shift - width
+    move_bytes(dst + end, run + phase, nbytes - end)
+
+
 @inline
 def _copy_rows_of(dst: int, src: int, plane: Plane, unit: int) -> None:
     if 1 < unit <= 8 and unit < plane.width == plane.inner.dst_stride <= plane.inner.src_stride < _LINE:
@@ -205,7 +227,11 @@ def copy_plane(dst: int, src: int, plane: Plane) -> None:
     width, inner, outer = plane.width, plane.inner, plane.outer
     if inner.src_stride == 0 and inner.dst_stride == width and width < _LINE <= inner.extent:
         for line in range(outer.extent):
-            repeat_row(dst + line * outer.dst_stride, src + line * outer.src_stride, width, inner.extent)
+            to, start = dst + line * outer.dst_stride, src + line * outer.src_stride
+            if plane.streaming and width * inner.extent >= HOST_TUNING.streaming_fill:
+                _stream_repeats(to, start, width, inner.extent)
+            else:
+                repeat_row(to, start, width, inner.extent)
     elif _can_pick(plane):
         _pick_rows(dst, src, plane)
     elif width > _LINE:

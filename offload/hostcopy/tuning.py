@@ -21,6 +21,7 @@ class _HostTuning(Struct):
     # Stores that bypass the cache double the speed of large blocks, and slow down those that would fit.
     streaming_bytes: int = 24 * MiB
     streaming_width: int = 256
+    streaming_fill: int = 1 * KiB  # of adjacent bytes
     streaming_near: int = 1 * KiB  # how far ahead the source is prefetched into the innermost cache
     streaming_far: int = 8 * KiB  # and into the second
     streaming_items: int = 512  # in a row that is converted

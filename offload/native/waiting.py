@@ -5,7 +5,7 @@ Waking a sleeping thread takes some 50 us, so a thread that waits first spins fo
 
 But a spin must not keep the core from the very thread that it waits for. So our threads mark the core on
 which they begin some work. Whoever finds a mark on its own core has pushed that thread aside, and goes to
-sleep.
+sleep. Nor does an idle thread spin on the core that its work came from, where the program is running.
 """
 
 import os
@@ -29,7 +29,8 @@ class _Core(Struct):
 
 class _Cores(Struct):
     are_all_wanted: Atomic  # by the threads that share out a copy
-    padding: Annotated[list[int], 15]
+    callers_core: Atomic  # where work was last handed to our threads, plus one
+    padding: Annotated[list[int], 14]
     by_number: Annotated[list[_Core], _CORES]
 
 
@@ -63,6 +64,16 @@ def unmark_core(core: int) -> None:
 def count_marks() -> int:
     """Those on the core that this thread is running on."""
     return atomic_load(_MARKED.by_number[libc.sched_getcpu() % _CORES].marks)
+
+
+@helper
+def note_callers_core() -> None:
+    atomic_store(_MARKED.callers_core, libc.sched_getcpu() + 1)
+
+
+@helper
+def is_on_callers_core() -> bool:
+    return atomic_load(_MARKED.callers_core) == libc.sched_getcpu() + 1
 
 
 @helper
