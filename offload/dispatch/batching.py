@@ -11,7 +11,16 @@ from ..core.errors import blame_item, fail
 from ..device.registry import MAX_DEVICES
 from ..hostcopy.pages import load_page_loops
 from ..native import Pointer, Struct, Text, at, compiled, copy_struct, helper, libc, local, words
-from ..transfer.batches import Batch, add_block, add_region, begin_batch, clear, sorted_region, take_annexes
+from ..transfer.batches import (
+    Batch,
+    add_block,
+    add_region,
+    add_with_regions,
+    begin_batch,
+    clear,
+    sorted_region,
+    take_annexes,
+)
 from ..transfer.blocks import HOST, Region, is_ordinary
 from ..transfer.builder import BlockBuilder
 from ..transfer.coalescing import FEWEST_IN_A_RUN, may_coalesce, page_blocks, stack_blocks, suits_pages
@@ -42,12 +51,7 @@ class _Preparation(Struct):
 def collect(batch: Batch, builder: BlockBuilder, pair: int) -> bool:
     """Add a normalised Block for the caller's pair with this number. Its memory is not validated yet."""
     builder.regions[DST].pair = builder.regions[SRC].pair = pair
-    return (
-        resolve(builder)
-        and add_region(batch, builder.regions[DST])
-        and add_region(batch, builder.regions[SRC])
-        and add_block(batch, builder.block, batch.region_count - 2, batch.region_count - 1)
-    )
+    return resolve(builder) and add_with_regions(batch, builder.block)
 
 
 @helper

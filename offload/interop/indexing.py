@@ -25,9 +25,8 @@ from ..transfer.layouts import MAX_RANK
 from ..transfer.views import View
 from .dtypes import ForeignType, ItemType
 from .operand import Operand, as_ndarray
-from .views import read_view
+from .views import SHAPE_FIELD, read_view
 
-_SHAPE = Operand._fields.index("shape")
 _ORIGIN = 1 << 12  # an empty array may have no address, and then NumPy would allocate one
 
 
@@ -111,7 +110,7 @@ def _select(operand: Object, indices: Object) -> Object:
         unnamed -= index != _OBJECTS.ellipsis and not is_none(index)
     if unnamed < 0 or ellipses > 1:
         refusal = "too many indices or ellipses for an array of shape %R"
-        return PyErr_Format(_OBJECTS.index_error, refusal, PyTuple_GetItem(operand, _SHAPE))
+        return PyErr_Format(_OBJECTS.index_error, refusal, PyTuple_GetItem(operand, SHAPE_FIELD))
 
     part.address, part.rank, axis, is_well = whole.address, 0, 0, True
     for place in range(count + 1 - ellipses):  # an ellipsis is implied at the end

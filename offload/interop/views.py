@@ -37,7 +37,7 @@ from .dtypes import ForeignType, ItemType
 from .operand import Operand, OwnArray
 from .tensors import PREFETCH_STAGE, is_plain_tensor, prefetch_tensors, read_tensor_quickly, shares_storage
 
-_ADDRESS, _SHAPE, _STRIDES, _ITEMSIZE, _DEVICE, _STREAM, _IS_WRITABLE, _DTYPE = range(
+_ADDRESS, SHAPE_FIELD, _STRIDES, _ITEMSIZE, _DEVICE, _STREAM, _IS_WRITABLE, DTYPE_FIELD = range(
     Operand._fields.index("owner")
 )
 
@@ -92,7 +92,9 @@ def _if_plain(dtype: int) -> int:
 
 @helper
 def _dtype_of(described: Object) -> Object:
-    return PyTuple_GetItem(described, _DTYPE) if is_tuple(described) else at(PyArrayObject, described).descr
+    return (
+        PyTuple_GetItem(described, DTYPE_FIELD) if is_tuple(described) else at(PyArrayObject, described).descr
+    )
 
 
 @helper
@@ -105,7 +107,7 @@ def read_view(view: View, described: Object) -> None:
     """Read a NumPy array or an Operand."""
     view.is_bare = False
     if is_tuple(described):
-        shape, strides = PyTuple_GetItem(described, _SHAPE), PyTuple_GetItem(described, _STRIDES)
+        shape, strides = PyTuple_GetItem(described, SHAPE_FIELD), PyTuple_GetItem(described, _STRIDES)
         view.address, view.rank = tuple_int(described, _ADDRESS), PyTuple_Size(shape)
         view.device, view.stream = tuple_int(described, _DEVICE), tuple_int(described, _STREAM)
         view.itemsize, view.is_writable = (

@@ -18,7 +18,8 @@ from ..device import registry
 from ..device.allocation import share
 from ..device.contract import DLPACK_CUDA
 from ..interop.dtypes import ItemType, is_numpy_number
-from ..interop.operand import Operand, is_dense
+from ..interop.operand import is_dense
+from ..interop.views import DTYPE_FIELD, SHAPE_FIELD
 from ..native import Object, Struct, builtin, static
 from ..native.cpython import (
     Py_DecRef,
@@ -111,7 +112,6 @@ _OBJECTS.programs, _OBJECTS.types_on_cpu, _OBJECTS.numba_type = map(
     id, (_programs, _types_on_cpu, _numba_type)
 )
 _OBJECTS.name_key, _OBJECTS.operand_key = map(id, _KEYS)
-_SHAPE, _DTYPE = map(Operand._fields.index, ("shape", "dtype"))
 
 
 @builtin
@@ -123,8 +123,8 @@ def _numba_type_quickly(array: Object) -> Object:
         operand = PyObject_GetAttr(array, _OBJECTS.operand_key)
         if not operand:
             return 0
-        by_rank = PyDict_GetItemWithError(_OBJECTS.types_on_cpu, PyTuple_GetItem(operand, _DTYPE))
-        rank = PyTuple_Size(PyTuple_GetItem(operand, _SHAPE))
+        by_rank = PyDict_GetItemWithError(_OBJECTS.types_on_cpu, PyTuple_GetItem(operand, DTYPE_FIELD))
+        rank = PyTuple_Size(PyTuple_GetItem(operand, SHAPE_FIELD))
         Py_DecRef(operand)
         if by_rank and rank < PyTuple_Size(by_rank):
             Py_IncRef(PyTuple_GetItem(by_rank, rank))

@@ -37,7 +37,7 @@ from ..native import (
     static,
 )
 from ..native.meminfo import acquire, meminfo_for, release
-from ..transfer.batches import Batch, add_block, add_region, begin_batch, clear
+from ..transfer.batches import Batch, add_with_regions, begin_batch, clear
 from ..transfer.blocks import HOST, Block
 from ..transfer.builder import BlockBuilder
 from ..transfer.layouts import byte_count
@@ -277,13 +277,7 @@ def load_task(task: Task, outbox: Outbox, start: int, stop: int) -> bool:
     batch, is_well = local(Batch), True
     begin_batch(batch)
     for number in range(start, stop):
-        block = outbox.batch.blocks[number]
-        is_well = (
-            is_well
-            and add_region(batch, block.dst.region)
-            and add_region(batch, block.src.region)
-            and add_block(batch, block, batch.region_count - 2, batch.region_count - 1)
-        )
+        is_well = is_well and add_with_regions(batch, outbox.batch.blocks[number])
     task.ignores_current_streams = True
     is_well = is_well and prepare(batch, "copy") and execute_once(batch, policy_of_task(task))
     clear(batch)

@@ -194,3 +194,13 @@ def add_block(batch: Batch, block: Block, dst_region: int, src_region: int) -> b
         libc.memmove(added.layout, block.layout, layout_bytes)
     batch.count, batch.layout_bytes = batch.count + 1, batch.layout_bytes + layout_bytes
     return True
+
+
+@helper
+def add_with_regions(batch: Batch, block: Block) -> bool:
+    """Add a Block, and a copy of each of its two Regions."""
+    return (
+        add_region(batch, block.dst.region)
+        and add_region(batch, block.src.region)
+        and add_block(batch, block, batch.region_count - 2, batch.region_count - 1)
+    )
