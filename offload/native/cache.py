@@ -1,32 +1,29 @@
-"""numba's disk cache, keyed on all the source that a compiled function can contain.
+"""The disk cache of machine code, in numba's cache directory.
 
-numba itself looks only at the function's own file, and so serves stale machine code after a helper or a
-struct in another file has changed.
+numba's own cache would not do. It looks only at a function's own file, and so serves stale code after a
+helper or a struct in another file has changed. It also goes by that file's path and time, and does not read a
+directory that it cannot write, all of which a container image upsets.
+
+Here a file's name stands for everything that its content depends on, so processes need no lock to share it.
 """
 
 import contextlib
 import functools
 import hashlib
-import inspect
-import pickle
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
 
-from .numba_internals import (
-    CompileResultCacheImpl,
-    FunctionCache,
-    InTreeCacheLocator,
-    NullCache,
-    UserProvidedCacheLocator,
-    UserWideCacheLocator,
-    cpu_target,
-    relies_on,
-)
+from .machine_code import ObjectCode, processor
+from .primitives import symbol_of
 
 _OFFLOAD = Path(__file__).parents[1]
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 @functools.cache
@@ -39,50 +36,65 @@ def _stamp(directory: Path) -> str:
     """Stands for the compiler, the processor, our source, and that of the package around `directory`."""
     while (directory.parent / "__init__.py").exists():
         directory = directory.parent
-    compiler = repr((numba.__version__, cpu_target.target_context.codegen().magic_tuple())).encode()
-    return hashlib.sha256(compiler + _digest(_OFFLOAD) + _digest(directory)).hexdigest()[:16]
+    compiler = sys.implementation.cache_tag, sys.abiflags, numba.__version__, llvmlite.__version__
+    tools = repr((compiler, processor())).encode()
+    return hashlib.sha256(tools + _digest(_OFFLOAD) + _digest(directory)).hexdigest()[:16]
 
 
-class _Storage(CompileResultCacheImpl):  # type: ignore[misc]
+def _entry(function: Callable[..., Any]) -> str | None:
+    """Its path within a cache directory; None if the source does not tell what the function does."""
+    source = Path(function.__code__.co_filename)
+    if function.__closure__ or not source.is_file():
+        return None
+    return f"{_stamp(source.parent)}/{symbol_of(function)}-{source.stem}-{function.__code__.co_firstlineno}"
+
+
+def directories() -> list[Path]:
+    """They are read in this order, as far as the first that can be written, which gets what is compiled."""
+    chosen = [Path(numba.config.CACHE_DIR).absolute()] if numba.config.CACHE_DIR else []
+    users = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "numba")
     # The package's own directory comes last: files left there by `pip uninstall` shadow a later install.
-    _locator_classes = (UserProvidedCacheLocator, UserWideCacheLocator, InTreeCacheLocator)
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._stamp = _stamp(Path(inspect.getfile(function)).parent)
-        super().__init__(function)
-
-    def get_filename_base(self, fullname: str, abiflags: str) -> str:
-        """The stamp goes in the files' names, so that a name only ever stands for one content.
-
-        numba writes its index before the code, and takes no lock. With the stamp only in the index, two
-        machines that share a home directory could give one name to code for different processors.
-        """
-        return f"{super().get_filename_base(fullname, abiflags)}-{self._stamp}"
+    return [each / "offload" for each in (*chosen, users, _OFFLOAD / "__pycache__") if each.is_absolute()]
 
 
-class _PackageCache(FunctionCache):  # type: ignore[misc]
-    _impl_class = _Storage
+def _is_writable(directory: Path) -> bool:
+    with contextlib.suppress(OSError):
+        os.makedirs(directory, exist_ok=True)
+    return os.access(directory, os.W_OK | os.X_OK)
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+
+def writable_directory() -> Path | None:
+    return next(filter(_is_writable, directories()), None)
+
+
+def read(function: Callable[..., Any]) -> ObjectCode | None:
+    entry = _entry(function)
+    if not entry:
+        return None
+    for directory in directories():
+        with contextlib.suppress(OSError):
+            stored = (directory / entry).read_bytes()
+            checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+            if hashlib.sha256(content).digest() == checksum:  # a crash can leave a file cut short
+                needs, _, image = content.partition(b"\n")
+                return ObjectCode(needs.decode().split(), image)
+        if _is_writable(directory):
+            break
+    return None
+
+
+def write(function: Callable[..., Any], code: ObjectCode) -> None:
+    """It gives up quietly, on a full disk for example."""
+    entry, directory = _entry(function), writable_directory()
+    if not (entry and directory):
+        return
+    path, content = directory / entry, " ".join(code.needs).encode() + b"\n" + code.image
+    # `tempfile` would make a file that no other user can read.
+    draft = path.with_name(os.urandom(8).hex())
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
         try:
-            # The base class first imports all of numba's NumPy support, which our machine code never calls.
-            return self._load_overload(signature, context)
-        except (EOFError, OSError, pickle.UnpicklingError):  # a crash can leave a file cut short
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, signature: Any, data: Any) -> None:
-        with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):  # a full disk, say
-            super().save_overload(signature, data)
-
-
-relies_on(CompileResultCacheImpl, "_locator_classes", "get_filename_base")
-relies_on(FunctionCache, "_impl_class", "_load_overload", "load_overload", "save_overload", "flush")
-
-
-def cache_for(function: Callable[..., Any]) -> Any:
-    try:
-        return _PackageCache(function)
-    except RuntimeError:  # no directory is writable
-        return NullCache()
+            draft.write_bytes(hashlib.sha256(content).digest() + content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -28,7 +28,7 @@ from .cpython import (
     PyObject_CallFunction,
     is_python_thread,
 )
-from .functions import address_of, compiled, helper, runs_through
+from .functions import address_of, compiled, helper
 from .primitives import I64, CallSite, F, primitive, symbol_address, symbol_of
 from .signatures import arguments_at, prototype, signature_of
 from .structs import Reference, Struct, Word, at, size_of, static
@@ -166,7 +166,6 @@ def callback(function: F) -> F:
 
     call = _taking_words(function)
     _publish(function, call, id(call))
-    runs_through(function, call_python)
     return primitive(emit, signature_of(function).return_type)(function)
 
 

@@ -11,26 +11,27 @@ from .assumptions import assumption, unsupported
 
 try:
     from numba.core import cgutils
-    from numba.core.caching import (
-        CompileResultCacheImpl,
-        FunctionCache,
-        InTreeCacheLocator,
-        NullCache,
-        UserProvidedCacheLocator,
-        UserWideCacheLocator,
-    )
-    from numba.core.ccallback import CFunc
-    from numba.core.codegen import JITCodeLibrary
-    from numba.core.compiler import Flags, compile_internal
+    from numba.core import ir as numba_ir
+    from numba.core.base import BaseContext as BaseTargetContext
+    from numba.core.bytecode import ByteCode, FunctionIdentity
+    from numba.core.callconv import BaseCallConv, create_error_model
+    from numba.core.codegen import get_host_cpu_features
+    from numba.core.compiler import Flags
     from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.funcdesc import PythonFunctionDescriptor
     from numba.core.imputils import (
         lower_builtin,
         lower_constant,
         lower_getattr_generic,
         lower_setattr_generic,
     )
+    from numba.core.interpreter import Interpreter
+    from numba.core.lowering import Lower
     from numba.core.registry import cpu_target
     from numba.core.runtime._nrt_python import c_helpers as runtime_helpers
+    from numba.core.targetconfig import ConfigStack
+    from numba.core.typed_passes import type_inference_stage
+    from numba.core.typing.context import BaseContext as BaseTypingContext
     from numba.core.typing.templates import (
         AbstractTemplate,
         AttributeTemplate,
@@ -38,6 +39,7 @@ try:
         infer_global,
         signature,
     )
+    from numba.core.typing.templates import builtin_registry as typing_registry
     from numba.cpython import slicing
 except ImportError as error:
     raise ImportError(unsupported(f"it needs a private part of numba that has moved ({error})")) from error
@@ -45,30 +47,36 @@ except ImportError as error:
 __all__ = [
     "AbstractTemplate",
     "AttributeTemplate",
-    "CFunc",
-    "CompileResultCacheImpl",
+    "BaseCallConv",
+    "BaseTargetContext",
+    "BaseTypingContext",
+    "ByteCode",
+    "ConfigStack",
     "Flags",
-    "FunctionCache",
-    "InTreeCacheLocator",
-    "JITCodeLibrary",
-    "NullCache",
-    "UserProvidedCacheLocator",
-    "UserWideCacheLocator",
+    "FunctionIdentity",
+    "Interpreter",
+    "Lower",
+    "PythonFunctionDescriptor",
     "cgutils",
-    "compile_internal",
     "cpu_target",
+    "create_error_model",
+    "get_host_cpu_features",
     "global_compiler_lock",
     "infer_getattr",
     "infer_global",
     "items_of_list",
+    "load_basic_support",
     "lower_builtin",
     "lower_constant",
     "lower_getattr_generic",
     "lower_setattr_generic",
+    "numba_ir",
     "relies_on",
     "runtime_helpers",
     "signature",
     "slicing",
+    "type_inference_stage",
+    "typing_registry",
 ]
 
 
@@ -78,6 +86,12 @@ def items_of_list(context: Any, builder: Any, kind: Any, value: Any) -> tuple[An
 
     instance = ListInstance(context, builder, kind, value)
     return instance.data, instance.size
+
+
+def load_basic_support() -> None:
+    """Have numba register its rules for numbers, ranges and tuples. Only compiling needs them."""
+    from numba.core.typing import builtins as rules  # noqa: F401
+    from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
 
 
 def relies_on(owner: type, *names: str) -> None:

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from llvmlite import ir
 from numba import types
-
-from .numba_internals import AbstractTemplate, cgutils, infer_global, lower_builtin, signature
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,6 +31,10 @@ def stack_slot(builder: Any, nbytes: int) -> Any:
     return builder.ptrtoint(slot, I64)
 
 
+def is_integer(kind: Any) -> bool:
+    return isinstance(kind, types.Integer | types.Boolean)
+
+
 @dataclass
 class CallSite:
     """One call in compiled code, while its LLVM instructions are being written."""
@@ -44,10 +46,7 @@ class CallSite:
 
     def word(self, position: int) -> Any:
         kind, value = self.types[position], self.values[position]
-        if isinstance(kind, types.StringLiteral):
-            text = self.context.insert_const_string(self.builder.module, kind.literal_value)
-            return self.builder.ptrtoint(text, I64)
-        if isinstance(kind, types.Integer | types.Boolean):
+        if is_integer(kind):
             return self.context.cast(self.builder, value, kind, types.int64)
         if value.type != I64:
             raise TypeError(f"{kind} does not fit in a word")
@@ -66,24 +65,22 @@ class CallSite:
         return self.builder.sext(self.builder.call(pointer(self.builder, address, prototype), arguments), I64)
 
 
+class Primitive(NamedTuple):
+    emit: Callable[[CallSite], Any]
+    returns: Any
+
+
+PRIMITIVES: dict[Callable[..., Any], Primitive] = {}
+
+
 def primitive(emit: Callable[[CallSite], Any], returns: Any = types.int64) -> Callable[[F], F]:
     """Decorate a function so that compiled code runs the instructions from `emit` in its place.
 
-    `returns` is a numba type, or a function from the argument types to one.
+    `returns` is a numba type; or a function from the argument types to one, or to None if it refuses them.
     """
 
     def register(function: F) -> F:
-        def generic(_: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-            result = returns if isinstance(returns, types.Type) else returns(*arguments)
-            return None if keywords else signature(result, *arguments)
-
-        def lower(context: Any, builder: Any, call: Any, values: tuple[Any, ...]) -> Any:
-            value = emit(CallSite(context, builder, call.args, values))
-            return cgutils.get_null_value(cgutils.voidptr_t) if call.return_type == types.void else value
-
-        members = {"key": staticmethod(function), "generic": generic, "prefer_literal": True}
-        infer_global(function, types.Function(type(function.__name__, (AbstractTemplate,), members)))
-        lower_builtin(function, types.VarArg(types.Any))(lower)
+        PRIMITIVES[function] = Primitive(emit, returns)
         return function
 
     return register

@@ -44,6 +44,7 @@ def _numba_type(annotation: Any) -> Any:
     return Reference(annotation) if issubclass(annotation, Struct) else types.int64
 
 
+@functools.cache
 def signature_of(function: Callable[..., Any]) -> Any:
     *parameters, result = map(_numba_type, inspect.get_annotations(function).values())
     return result(*parameters)

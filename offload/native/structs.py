@@ -13,7 +13,6 @@ Python sees a ctypes structure. Compiled code sees its address, and checks no bo
 import ctypes
 import functools
 import inspect
-import operator
 import typing
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
@@ -22,18 +21,13 @@ from numba import types
 from numba.extending import models, register_model, typeof_impl
 
 from .numba_internals import (
-    AbstractTemplate,
     AttributeTemplate,
     cgutils,
-    infer_getattr,
-    infer_global,
-    lower_builtin,
     lower_constant,
     lower_getattr_generic,
     lower_setattr_generic,
-    signature,
 )
-from .primitives import I64, CallSite, pointer, primitive, stack_slot, symbol_address, symbol_of
+from .primitives import I64, CallSite, is_integer, pointer, primitive, stack_slot, symbol_address, symbol_of
 
 S = TypeVar("S", bound="Struct")
 
@@ -186,20 +180,12 @@ def _element(site: CallSite) -> tuple[Any, Any]:
     return ctype, site.builder.add(site.word(0), site.builder.mul(site.word(1), I64(ctypes.sizeof(ctype))))
 
 
-class _Fields(AttributeTemplate):  # type: ignore[misc]
+class Fields(AttributeTemplate):  # type: ignore[misc]
     key = Reference
 
     def generic_resolve(self, kind: Reference, name: str) -> Any:
         ctype = getattr(kind.element, "field_types", {}).get(name)
         return ctype and _value_type(ctype)
-
-
-class _Elements(AbstractTemplate):  # type: ignore[misc]
-    def generic(self, arguments: tuple[Any, ...], _: Any) -> Any:
-        if not isinstance(arguments[0], Reference):
-            return None
-        result = _value_type(arguments[0].element) if len(arguments) == 2 else types.void
-        return signature(result, *arguments)
 
 
 def _get_field(context: Any, builder: Any, kind: Reference, address: Any, name: str) -> Any:
@@ -214,30 +200,25 @@ def _listed_word(site: CallSite) -> Any:
     return site.builder.gep(pointer(site.builder, site.word(0)), [site.word(1)], inbounds=True)
 
 
-def _get_element(context: Any, builder: Any, call: Any, values: Any) -> Any:
-    site = CallSite(context, builder, call.args, values)
-    return (
-        builder.load(_listed_word(site))
-        if call.args[0].element is _ListedWord
-        else _read(builder, *_element(site))
-    )
+def get_element(site: CallSite) -> Any:
+    if site.types[0].element is _ListedWord:
+        return site.builder.load(_listed_word(site))
+    return _read(site.builder, *_element(site))
 
 
-def _set_element(context: Any, builder: Any, call: Any, values: Any) -> None:
-    site = CallSite(context, builder, call.args, values)
-    if call.args[0].element is _ListedWord:
-        builder.store(site.word(-1), _listed_word(site))
+def set_element(site: CallSite) -> None:
+    if site.types[0].element is _ListedWord:
+        site.builder.store(site.word(-1), _listed_word(site))
     else:
         _write(site, *_element(site))
 
 
-infer_getattr(_Fields)
-infer_global(operator.getitem)(_Elements)
-infer_global(operator.setitem)(_Elements)
+def element_type(array: Any, index: Any) -> Any:
+    return _value_type(array.element) if isinstance(array, Reference) and is_integer(index) else None
+
+
 lower_getattr_generic(Reference)(_get_field)
 lower_setattr_generic(Reference)(_set_field)
-lower_builtin(operator.getitem, Reference, types.Integer)(_get_element)
-lower_builtin(operator.setitem, Reference, types.Integer, types.Any)(_set_element)
 
 
 @primitive(lambda site: site.word(1), lambda literal, _: Reference(literal.struct))

@@ -8,7 +8,6 @@ that share a byte meet on every axis, and only those whose boxes meet get the ex
 A side goes by the number of its Region: 2n is the destination of block n, and 2n + 1 its source.
 """
 
-import math
 from errno import EINVAL
 from typing import Annotated
 
@@ -17,7 +16,7 @@ from ..native import Pointer, Struct, Text, address_of, compiled, helper, libc, 
 from .batches import Batch, sorted_region
 from .blocks import Block, Region, highest_step, lowest_step
 from .box_trees import NO_BOX, BoxTree, begin_tree, box_at, build_tree, next_meeting, set_range
-from .layouts import DST, SRC, are_equal, row_bytes, stride
+from .layouts import DST, SRC, are_equal, greatest_common_divisor, row_bytes, stride
 from .overlap import may_disagree, may_overlap
 from .sorting import Key, prefetch_ahead
 
@@ -102,7 +101,7 @@ def _choose_pitches(cluster: _Cluster) -> None:
             pitch = abs(stride(block.layout.axes[number], side % 2))
             widest = max(widest, pitch)
             _add_pitch(cluster, pitch)
-        divisor = math.gcd(divisor, widest)
+        divisor = greatest_common_divisor(divisor, widest)
     cluster.pitch_count = min(cluster.pitch_count, _MOST_PITCHES - 1)
     _add_pitch(cluster, divisor)
 

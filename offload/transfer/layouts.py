@@ -63,6 +63,13 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 
 @helper
+def greatest_common_divisor(one: int, other: int) -> int:
+    while other:
+        one, other = other, one % other
+    return abs(one)
+
+
+@helper
 def overflows(count: int, size: int) -> bool:
     return product_overflows(count, size) != 0 or count * size >= SIZE_LIMIT
 

@@ -12,12 +12,21 @@ Some meetings are harmless: a row meets itself, or two copies write the same sou
 step also adds to a *drift*, and only a meeting with a drift other than zero counts.
 """
 
-import math
 from typing import Annotated
 
 from ..native import Struct, compiled, helper, local
 from .blocks import Block, Span, find_span, highest_step, is_paged, lowest_step, regular_rank, side_of
-from .layouts import DST, MAX_AXES, SRC, Layout, ceil_div, item_size, row_bytes, stride
+from .layouts import (
+    DST,
+    MAX_AXES,
+    SRC,
+    Layout,
+    ceil_div,
+    greatest_common_divisor,
+    item_size,
+    row_bytes,
+    stride,
+)
 
 _WORK_LIMIT = 1 << 22  # some tens of milliseconds; past it the answer is "they may"
 
@@ -102,7 +111,7 @@ def _may_meet(search: _Search, distance: int, drift: int) -> bool:
         term, rest = search.terms[level], search.terms[level + 1]
         term.lowest_sum = rest.lowest_sum + term.fewest * term.size
         term.highest_sum = rest.highest_sum + term.most * term.size
-        term.common_divisor = math.gcd(rest.common_divisor, term.size)
+        term.common_divisor = greatest_common_divisor(rest.common_divisor, term.size)
 
     level = 0
     _enter(search, level, distance, drift)

@@ -44,12 +44,9 @@ def copy_view(copied: View, view: View) -> None:
 @helper
 def have_same_form(one: View, other: View) -> bool:
     """Whether they differ at most in their addresses and streams."""
-    if (one.rank, one.itemsize, one.device, one.is_writable) != (
-        other.rank,
-        other.itemsize,
-        other.device,
-        other.is_writable,
-    ):
+    if one.rank != other.rank or one.itemsize != other.itemsize:
+        return False
+    if one.device != other.device or one.is_writable != other.is_writable:
         return False
     for axis in range(one.rank):
         if one.shape[axis] != other.shape[axis] or one.strides[axis] != other.strides[axis]:

@@ -23,16 +23,9 @@ _SHIFTED = "cpython.at = lambda struct, address: struct.from_address(address + 8
 @pytest.mark.parametrize(
     ("before", "after", "message"),
     [
-        (
-            "del numba.core.codegen.JITCodeLibrary",
-            "",
-            "a private part of numba that has moved.*JITCodeLibrary",
-        ),
-        ("del numba.core.caching.Cache._load_overload", "", "FunctionCache has `_load_overload`"),
-        ("del numba.core.caching.CacheImpl.get_filename_base", "", "has `get_filename_base`"),
-        ("del numba.core.codegen.CPUCodeLibrary._optimize_final_module", "", "has `_optimize_final_module`"),
-        ("del numba.core.compiler.Flags.forceinline", "", "Flags has `forceinline`"),
-        ("import numba.core.ccallback as c; c.CFunc.__init__ = lambda *_: None", "", "CFunc keeps its disk"),
+        ("del numba.core.lowering.Lower", "", "a private part of numba that has moved.*Lower"),
+        ("del numba.core.interpreter.Interpreter.post_process", "", "Interpreter has `post_process`"),
+        ("del numba.core.base.BaseContext.declare_function", "", "BaseContext has `declare_function`"),
         ("", _SHIFTED.format("CDataObject"), "CPython's objects"),
         ("", _SHIFTED.format("PyArrayObject"), "NumPy's arrays are laid out"),
         ("", _SHIFTED.format("PyArrayDescr"), "NumPy's dtypes are laid out"),

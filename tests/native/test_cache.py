@@ -1,18 +1,30 @@
 """The disk cache of compiled code, each time in a new process."""
 
 import concurrent.futures
+import shutil
+import stat
+from pathlib import Path
 
 import pytest
 
-# It compiles one small function of ours, and says whether that came from the cache.
+import offload
+
+# It runs one small function of ours, and says whether that came from the cache.
 _FILL_THE_CACHE = """
     import numpy as np
     from offload.hostcopy.rows import repeat_row
-    from offload.native import functions
+    from offload.native import contexts
     row = np.array([7, 0], "u1")
     repeat_row(row.ctypes.data + 1, row.ctypes.data, 1, 1)
-    print(row[1], functions._units[repeat_row]._code.cache_hits)
+    print(row[1], "compiled" if contexts.target_context.cache_info().currsize else "cached")
 """
+_COMPILED, _CACHED = "7 compiled", "7 cached"
+# Permissions would not stop root.
+_READ_ONLY = "\n    import numba, os; os.access = lambda *_, **__: False"
+
+
+def _files_in(directory):
+    return [path for path in directory.rglob("*") if path.is_file()]
 
 
 def test_processes_fill_the_cache_together(run_python, tmp_path):
@@ -20,36 +32,50 @@ def test_processes_fill_the_cache_together(run_python, tmp_path):
     with concurrent.futures.ThreadPoolExecutor() as threads:
         runs = [threads.submit(run_python, script, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]
     assert [run.result() for run in runs] == ["[100  98]"] * 3
-    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")}
+    written = {path: path.stat().st_mtime_ns for path in _files_in(tmp_path)}
     assert run_python(script, NUMBA_CACHE_DIR=str(tmp_path)) == "[100  98]"
-    assert written == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")} != {}
+    assert written == {path: path.stat().st_mtime_ns for path in _files_in(tmp_path)} != {}
 
 
-@pytest.mark.parametrize("files", ["*.nbi", "*.nbc"])
-def test_a_damaged_cache_is_mended(run_python, tmp_path, files):
-    assert run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) == "7 0"
-    for path in tmp_path.rglob(files):
-        path.write_bytes(path.read_bytes()[:40])
-    assert [run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["7 0", "7 1"]
+@pytest.mark.parametrize("damage", [lambda data: data[:40], lambda data: data[:-64] + bytes(64)])
+def test_a_damaged_cache_is_mended(run_python, tmp_path, damage):
+    assert run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) == _COMPILED
+    for path in _files_in(tmp_path):
+        path.write_bytes(damage(path.read_bytes()))
+    runs = [run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert runs == [_COMPILED, _CACHED]
 
 
 @pytest.mark.parametrize(
     "obstacle",
-    [
-        # Permissions would not stop root.
-        "import os, pathlib; os.makedirs = lambda *_, **__: pathlib.Path('/proc/read-only').mkdir()",
-        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))",
-    ],
+    [_READ_ONLY, "\n    import numba, resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"],
     ids=["read-only install", "full disk"],
 )
 def test_it_works_where_the_cache_cannot_be_written(run_python, tmp_path, obstacle):
-    script = f"\n    import numba; {obstacle}{_FILL_THE_CACHE}"
-    assert run_python(script, NUMBA_CACHE_DIR=str(tmp_path)) == "7 0"
-    assert not list(tmp_path.rglob("*.nb?"))
+    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    assert run_python(obstacle + _FILL_THE_CACHE, **settings) == _COMPILED
+    assert not _files_in(tmp_path)
 
 
-@pytest.mark.parametrize("locators", ["", "InTreeCacheLocator"])
-def test_a_change_in_another_file_is_compiled_anew(run_python, tmp_path, locators):
+def test_a_read_only_cache_serves_another_user_and_another_copy_of_the_source(run_python, tmp_path):
+    cache, elsewhere = tmp_path / "cache", tmp_path / "elsewhere"
+    script = f"\n    import os; os.umask(0o022){_FILL_THE_CACHE}"
+    assert run_python(script, NUMBA_CACHE_DIR=str(cache)) == _COMPILED
+    assert all(path.stat().st_mode & stat.S_IROTH for path in cache.rglob("*"))
+    shutil.copytree(Path(offload.__file__).parent, elsewhere / "offload", copy_function=shutil.copy)
+    script = f"\n    import sys; sys.path.insert(0, {str(elsewhere)!r}){_READ_ONLY}{_FILL_THE_CACHE}"
+    assert run_python(script, NUMBA_CACHE_DIR=str(cache), HOME="/nowhere") == _CACHED
+
+
+def test_each_processor_has_its_own_code(run_python, tmp_path):
+    generic = {"NUMBA_CPU_NAME": "generic"}
+    runs = [
+        run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path), **cpu) for cpu in ({}, generic, generic)
+    ]
+    assert runs == [_COMPILED, _COMPILED, _CACHED]
+
+
+def test_a_change_in_another_file_is_compiled_anew(run_python, tmp_path):
     package = tmp_path / "sample"
     package.mkdir()
     (package / "__init__.py").write_text(
@@ -57,7 +83,7 @@ def test_a_change_in_another_file_is_compiled_anew(run_python, tmp_path, locator
         "@compiled\ndef ask() -> int: return answer()\n"
     )
     script = f"import sys; sys.path.append({str(tmp_path)!r}); import sample; print(sample.ask())"
-    settings = {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "NUMBA_CACHE_LOCATOR_CLASSES": locators}
+    settings = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     for value in ("1", "22"):
         (package / "callee.py").write_text(
             f"from offload.native import helper\n@helper\ndef answer() -> int: return {value}\n"

@@ -1,6 +1,7 @@
 """Structs, calls and machine operations mean in compiled code what they do in Python."""
 
 import ctypes
+import itertools
 import threading
 from typing import Annotated
 
@@ -173,6 +174,45 @@ def test_a_table_calls_through_its_prototype(call):
     TABLE.addresses["divide_v2"].value = ctypes.cast(_divide_in_c, ctypes.c_void_p).value
     quotient = HalfWord()
     assert (call(quotient), quotient.value) == (-1, -(2**20))
+
+
+LIMIT, CHOICES = 16, (1, 2, 4)
+
+
+@helper
+def operate(which: int, a: int, b: int) -> int:
+    most, is_first, text = LIMIT, True, "one"
+    if a < b:
+        most, is_first = 1, a - b
+        text = "three"
+    if which == 0:
+        return a // b + 100 * (a % b) + 10_000 * (a >> 1 ^ ~b << 2)
+    if which == 1:
+        return min(a, b, 3) + 100 * max(a, -b) + 10_000 * abs(a) + int(a / b * 1.5)
+    if which == 2:
+        return (a in CHOICES) + 2 * (b not in (a, -2)) + 4 * (not a) + 8 * (a and b) + 100 * CHOICES[-1]
+    for each in (a, b):
+        for step in range(each, -3, -2):
+            most += step
+    return most + 100 * is_first + 10_000 * length_of(text)
+
+
+@helper
+def length_of(text: Text) -> int:
+    return libc.strlen(text)
+
+
+@compiled
+def operate_compiled(which: int, a: int, b: int) -> int:
+    return operate(which, a, b)
+
+
+@pytest.mark.parametrize("which", range(4))
+def test_operators_mean_what_they_do_in_python(which, monkeypatch):
+    pairs = list(itertools.product((-7, -2, 0, 2, 4, 9), (-3, -2, 2, 5)))
+    results = [operate_compiled(which, *pair) for pair in pairs]
+    monkeypatch.setitem(globals(), "length_of", len)
+    assert results == [operate(which, *pair) for pair in pairs]
 
 
 def too_few() -> int:
