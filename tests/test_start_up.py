@@ -20,6 +20,19 @@ def test_host_copies_never_load_the_gpu_plugin(run_python):
     assert run_python(script) == "[3. 2. 1. 0.] False"
 
 
+def test_a_first_copy_loads_neither_the_conformance_kit_nor_the_reader_of_tensors(run_python):
+    script = """
+        import sys, numpy as np, offload
+        from llvmlite.binding import address_of_symbol
+        dst = np.zeros(4)
+        offload.copy(dst, np.ones(4))
+        readers = "views.read_view", "tensors._read_plain_tensor"
+        print([address_of_symbol(f"offload.interop.{name}") is not None for name in readers])
+        print("offload.testing.runtime" in sys.modules, offload.testing.Runtime.__name__)
+    """
+    assert run_python(script) == "[True, False]\nFalse Runtime"
+
+
 def test_fresh_gpu_memory_is_not_taken_for_the_hosts(run_python):
     script = """
         import machine, numpy as np, offload

@@ -91,6 +91,7 @@ class _Torch(Struct):
     dtype: int
     is_grad_enabled: int
     increment_versions: int
+    read: int  # `_read_plain_tensor`, so that a program without tensors need not compile it
     types: Annotated[list[_Type], _TYPE_COUNT]
 
 
@@ -136,6 +137,7 @@ def learn(torch: Any) -> None:
         for known, (name, ours) in zip(TORCH.types, _TYPES.items(), strict=True):
             known.theirs, known.ours, known.itemsize = id(getattr(torch, name, None)), id(ours), ours.itemsize
         TORCH.false, TORCH.is_grad_enabled = id(False), id(torch.is_grad_enabled)
+        TORCH.read = address_of(_read_plain_tensor)
         TORCH.parameter_class, TORCH.tensor_class = id(torch.nn.Parameter), id(torch.Tensor)
 
 
@@ -246,10 +248,7 @@ def _read(view: View, tensor: Object) -> int:
 
 
 @compiled
-def read_tensor_quickly(view: View, array: Object, is_written: bool) -> int:
-    """The address of our dtype object for it, or 0 to decline. The caller holds the GIL."""
-    if not is_plain_tensor(array):
-        return 0
+def _read_plain_tensor(view: View, array: Object, is_written: bool) -> int:
     dtype = _read(view, array) if not is_written or _may_be_written(array) else 0
     view.stream, view.is_writable, view.is_bare = 0, True, False
     if (
@@ -260,6 +259,12 @@ def read_tensor_quickly(view: View, array: Object, is_written: bool) -> int:
         return dtype
     PyErr_Clear()
     return 0
+
+
+@helper
+def read_tensor_quickly(view: View, array: Object, is_written: bool) -> int:
+    """The address of our dtype object for it, or 0 to decline. The caller holds the GIL."""
+    return call(TORCH.read, view, array, is_written) if is_plain_tensor(array) else 0
 
 
 @helper
