@@ -1,4 +1,4 @@
-"""The command line: `python -m offload info`, `demo` and `check`."""
+"""The command line: `python -m offload info`, `demo`, `check` and `compile`."""
 
 import argparse
 import fnmatch
@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 import offload
+from offload import precompile
 from offload.core import settings
 from offload.device import registry
 from offload.testing import reports
@@ -103,6 +104,11 @@ def check(
         _check_own_devices()
 
 
+def compile() -> None:
+    """fill the cache of machine code, so that no later process has to compile; it needs no GPU"""
+    precompile.fill_cache()
+
+
 def duration(text: str) -> float:
     if not 0 < float(text) <= 1e6:
         raise ValueError
@@ -120,7 +126,7 @@ def _add_check_options(parser: argparse.ArgumentParser) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m offload", description=offload.__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (info, demo, check):
+    for command in (info, demo, check, compile):
         commands.add_parser(command.__name__, help=command.__doc__).set_defaults(run=command)
     _add_check_options(commands.choices["check"])
     options = vars(parser.parse_args())

@@ -93,7 +93,7 @@ def register(plugin: Plugin) -> None:
 
 
 @functools.cache
-def _entry_points() -> importlib.metadata.EntryPoints:
+def entry_points() -> importlib.metadata.EntryPoints:
     found = importlib.metadata.entry_points(group="offload.plugins")
     if _HOST_PLUGIN not in found.names:
         raise OffloadError("offload's plugins are not installed: run `pip install -e .` in its checkout")
@@ -102,7 +102,7 @@ def _entry_points() -> importlib.metadata.EntryPoints:
 
 def _plugin(name: str) -> Plugin:
     if name not in _state.plugins:
-        loaded = _entry_points()[name].load()
+        loaded = entry_points()[name].load()
         plugin = loaded if isinstance(loaded, Plugin) else loaded()
         _require_usable(plugin)
         plugin.name, _state.plugins[name] = name, plugin
@@ -128,7 +128,7 @@ def cuda_memory_manager() -> MemoryManager | None:
 
 def _discover() -> list[Target]:
     found = []
-    for name in sorted(_entry_points().names | _state.plugins.keys()):
+    for name in sorted(entry_points().names | _state.plugins.keys()):
         try:
             found.append((_plugin(name), operator.index(_plugin(name).device_count())))
         except settings.SettingError:

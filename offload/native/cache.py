@@ -41,11 +41,14 @@ def _stamp(directory: Path) -> str:
     return hashlib.sha256(tools + _digest(_OFFLOAD) + _digest(directory)).hexdigest()[:16]
 
 
-def _entry(function: Callable[..., Any]) -> str | None:
-    """Its path within a cache directory; None if the source does not tell what the function does."""
-    source = Path(function.__code__.co_filename)
-    if function.__closure__ or not source.is_file():
-        return None
+def can_keep(function: Callable[..., Any]) -> bool:
+    """Whether the source that we can read tells all that the function does."""
+    return not function.__closure__ and os.path.isfile(function.__code__.co_filename)
+
+
+def _entry(function: Callable[..., Any]) -> str:
+    """Its path within a cache directory."""
+    source = Path(function.__code__.co_filename).absolute()
     return f"{_stamp(source.parent)}/{symbol_of(function)}-{source.stem}-{function.__code__.co_firstlineno}"
 
 
@@ -68,12 +71,9 @@ def writable_directory() -> Path | None:
 
 
 def read(function: Callable[..., Any]) -> ObjectCode | None:
-    entry = _entry(function)
-    if not entry:
-        return None
-    for directory in directories():
+    for directory in directories() if can_keep(function) else ():
         with contextlib.suppress(OSError):
-            stored = (directory / entry).read_bytes()
+            stored = (directory / _entry(function)).read_bytes()
             checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
             if hashlib.sha256(content).digest() == checksum:  # a crash can leave a file cut short
                 needs, _, image = content.partition(b"\n")
@@ -85,10 +85,10 @@ def read(function: Callable[..., Any]) -> ObjectCode | None:
 
 def write(function: Callable[..., Any], code: ObjectCode) -> None:
     """It gives up quietly, on a full disk for example."""
-    entry, directory = _entry(function), writable_directory()
-    if not (entry and directory):
+    directory = writable_directory() if can_keep(function) else None
+    if directory is None:
         return
-    path, content = directory / entry, " ".join(code.needs).encode() + b"\n" + code.image
+    path, content = directory / _entry(function), " ".join(code.needs).encode() + b"\n" + code.image
     # `tempfile` would make a file that no other user can read.
     draft = path.with_name(os.urandom(8).hex())
     with contextlib.suppress(OSError):

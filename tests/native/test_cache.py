@@ -21,6 +21,7 @@ _FILL_THE_CACHE = """
 _COMPILED, _CACHED = "7 compiled", "7 cached"
 # Permissions would not stop root.
 _READ_ONLY = "\n    import numba, os; os.access = lambda *_, **__: False"
+_FULL_DISK = "\n    import numba, resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
 
 
 def _files_in(directory):
@@ -46,11 +47,7 @@ def test_a_damaged_cache_is_mended(run_python, tmp_path, damage):
     assert runs == [_COMPILED, _CACHED]
 
 
-@pytest.mark.parametrize(
-    "obstacle",
-    [_READ_ONLY, "\n    import numba, resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"],
-    ids=["read-only install", "full disk"],
-)
+@pytest.mark.parametrize("obstacle", [_READ_ONLY, _FULL_DISK], ids=["read-only install", "full disk"])
 def test_it_works_where_the_cache_cannot_be_written(run_python, tmp_path, obstacle):
     settings = {"NUMBA_CACHE_DIR": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     assert run_python(obstacle + _FILL_THE_CACHE, **settings) == _COMPILED
@@ -73,6 +70,39 @@ def test_each_processor_has_its_own_code(run_python, tmp_path):
         run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path), **cpu) for cpu in ({}, generic, generic)
     ]
     assert runs == [_COMPILED, _COMPILED, _CACHED]
+
+
+# Compiling everything would take half a minute, so only one small function of each package is left.
+_COMPILE = """
+    import sys
+    from offload import __main__, precompile
+    from offload.device import registry
+    precompile._import_all_compiled_code()
+    kept = "offload.hostcopy.rows.repeat_row", "offload_plugins.nvptx.modules.launch_kernel"
+    precompile.UNITS = {symbol: precompile.UNITS[symbol] for symbol in kept}
+    sys.argv[1:] = ["compile"]
+    try:
+        __main__.main()
+    except SystemExit as error:
+        print(error)
+    assert registry._state.targets is None
+"""
+
+
+def test_compile_fills_the_cache_and_starts_no_device(run_python, tmp_path):
+    output = run_python(_COMPILE, NUMBA_CACHE_DIR=str(tmp_path))
+    assert f"1 of 2\n    2 of 2\nFilled {tmp_path}/offload\n" in output
+    assert len(_files_in(tmp_path)) == 2
+    assert run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) == _CACHED
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "message"), [(_READ_ONLY, "can be written; set NUMBA_CACHE_DIR"), (_FULL_DISK, "disk full?")]
+)
+def test_compile_says_why_it_cannot(run_python, tmp_path, obstacle, message):
+    output = run_python(obstacle + _COMPILE, NUMBA_CACHE_DIR=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
+    assert output.splitlines()[-1].startswith("offload: compile: ")
+    assert message in output and str(tmp_path) in output
 
 
 def test_a_change_in_another_file_is_compiled_anew(run_python, tmp_path):
