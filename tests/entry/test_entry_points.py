@@ -1,6 +1,5 @@
 """Compiled code reaches the entry points with no Python object, and without the GIL."""
 
-import numba
 import numpy as np
 import pytest
 from blocks import mirrored_array
@@ -11,7 +10,7 @@ from offload.entry.batches import add_pair, copy_pairs
 from offload.entry.copying import copy_views
 from offload.entry.indexed import IndexedCopy, add_layer, begin_selection, copy_selected, take_index
 from offload.entry.rectangles import Rectangle, copy_rectangle
-from offload.native import address_of, helper, local
+from offload.native import compiled, helper, local
 from offload.transfer.batches import Batch, begin_batch, clear
 from offload.transfer.blocks import HOST
 from offload.transfer.layouts import SRC
@@ -26,8 +25,8 @@ def describe_rows(view: View, device: int, address: int, rows: int) -> None:
     view.rank, view.itemsize, view.shape[0], view.strides[0] = 1, 8 * WIDTH, rows, 8 * WIDTH
 
 
-@numba.njit(nogil=True)
-def use_each(device, there, here, index):
+@compiled
+def use_each(device: int, there: int, here: int, index: int) -> bool:
     """Rows 0 to 5 of `there` get rows 0, 1, 5, 2, 4 and 4 of `here`."""
     dst, src, positions, copy, row = local(View), local(View), local(View), local(IndexedCopy), 8 * WIDTH
     describe_rows(dst, device, there, 2)
@@ -51,19 +50,16 @@ def use_each(device, there, here, index):
 
     batch, dst.address = local(Batch), there + 5 * row
     begin_batch(batch)
-    outcomes = add_pair(batch, dst, src, 0), copy_pairs(batch, BLOCKING)
+    batched = add_pair(batch, dst, src, 0) and copy_pairs(batch, BLOCKING)
     clear(batch)
-    return (copied, paged, drawn, *outcomes)
+    return copied and paged and drawn and batched
 
 
 @pytest.mark.parametrize("place", DEVICES)
-def test_an_njit_function_calls_each_entry_point(place):
-    indexed = begin_selection, take_index, add_layer, copy_selected
-    for function in (copy_views, copy_rectangle, add_pair, copy_pairs, clear, *indexed):
-        address_of(function)  # our own functions load what they call, but numba's do not
+def test_a_compiled_function_calls_each_entry_point(place):
     memory, there, expected = mirrored_array(place, (6, WIDTH), "i8")
     here, index = np.arange(6 * WIDTH).reshape(6, WIDTH), np.array([-1, 2])
     address = there.ctypes.data if place == "host" else there.ptr
-    assert use_each(DEVICES[place], address, here.ctypes.data, index.ctypes.data) == (1,) * 5
+    assert use_each(DEVICES[place], address, here.ctypes.data, index.ctypes.data) == 1
     expected[:] = here[[0, 1, 5, 2, 4, 4]]
     memory.check()
