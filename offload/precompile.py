@@ -42,6 +42,8 @@ def fill_cache() -> None:
             raise OffloadError(f"compile: cannot write {unit.symbol} to {directory}; is the disk full?")
         if count * _PROGRESS_LINES % len(units) < _PROGRESS_LINES:
             print(f"{count:>5} of {len(units)}", flush=True)
+    for prepare in cache.PREPARATIONS:
+        prepare()
     print(f"Filled {directory}")
     if "NUMBA_CPU_NAME" not in os.environ:
         print("It serves only this model of processor. For more, set NUMBA_CPU_NAME and NUMBA_CPU_FEATURES.")

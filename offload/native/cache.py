@@ -19,11 +19,12 @@ from typing import Any
 import llvmlite
 import numba
 
-from .machine_code import ObjectCode, processor
+from .machine_code import processor
 from .primitives import symbol_of
 
 _OFFLOAD = Path(__file__).parents[1]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+PREPARATIONS: list[Callable[[], object]] = []  # `python -m offload compile` calls these too
 
 
 @functools.cache
@@ -46,10 +47,11 @@ def can_keep(function: Callable[..., Any]) -> bool:
     return not function.__closure__ and os.path.isfile(function.__code__.co_filename)
 
 
-def _entry(function: Callable[..., Any]) -> str:
+def _entry(function: Callable[..., Any], variant: str) -> str:
     """Its path within a cache directory."""
     source = Path(function.__code__.co_filename).absolute()
-    return f"{_stamp(source.parent)}/{symbol_of(function)}-{source.stem}-{function.__code__.co_firstlineno}"
+    details = f"{source.stem} {function.__code__.co_firstlineno} {variant}".encode()
+    return f"{_stamp(source.parent)}/{symbol_of(function)}-{hashlib.sha256(details).hexdigest()[:16]}"
 
 
 def directories() -> list[Path]:
@@ -70,25 +72,24 @@ def writable_directory() -> Path | None:
     return next(filter(_is_writable, directories()), None)
 
 
-def read(function: Callable[..., Any]) -> ObjectCode | None:
+def read(function: Callable[..., Any], variant: str = "") -> bytes | None:
     for directory in directories() if can_keep(function) else ():
         with contextlib.suppress(OSError):
-            stored = (directory / _entry(function)).read_bytes()
+            stored = (directory / _entry(function, variant)).read_bytes()
             checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
             if hashlib.sha256(content).digest() == checksum:  # a crash can leave a file cut short
-                needs, _, image = content.partition(b"\n")
-                return ObjectCode(needs.decode().split(), image)
+                return content
         if _is_writable(directory):
             break
     return None
 
 
-def write(function: Callable[..., Any], code: ObjectCode) -> None:
+def _write(function: Callable[..., Any], variant: str, content: bytes) -> None:
     """It gives up quietly, on a full disk for example."""
     directory = writable_directory() if can_keep(function) else None
     if directory is None:
         return
-    path, content = directory / _entry(function), " ".join(code.needs).encode() + b"\n" + code.image
+    path = directory / _entry(function, variant)
     # `tempfile` would make a file that no other user can read.
     draft = path.with_name(os.urandom(8).hex())
     with contextlib.suppress(OSError):
@@ -98,3 +99,12 @@ def write(function: Callable[..., Any], code: ObjectCode) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def read_or_make(function: Callable[..., Any], make: Callable[[], bytes], variant: str = "") -> bytes:
+    """What `make` gives. That must depend only on the source of the function's package, and on `variant`."""
+    content = read(function, variant)
+    if content is None:
+        content = make()
+        _write(function, variant, content)
+    return content

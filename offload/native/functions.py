@@ -78,11 +78,10 @@ class Unit:
             raise RuntimeError("offload's copies are compiled code: unset NUMBA_DISABLE_JIT")
         with global_compiler_lock:
             verify_assumptions()
-            code = cache.read(self.function)
-            if code is None:
-                code = machine_code.generate(translate(self.function), self.symbol)
-                cache.write(self.function, code)
-            return code
+            return ObjectCode.from_bytes(cache.read_or_make(self.function, self._compile))
+
+    def _compile(self) -> bytes:
+        return machine_code.generate(translate(self.function), self.symbol).to_bytes()
 
     def _load(self) -> int:
         code = self.code()

@@ -1,7 +1,7 @@
 """From LLVM IR to machine code, and from that to an address in this process."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numba
 from llvmlite import binding
@@ -12,6 +12,14 @@ from .numba_internals import get_host_cpu_features
 class ObjectCode(NamedTuple):
     needs: list[str]  # the symbols that it uses and does not define
     image: bytes  # an ELF object file
+
+    def to_bytes(self) -> bytes:
+        return " ".join(self.needs).encode() + b"\n" + self.image
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> Self:
+        needs, _, image = stored.partition(b"\n")
+        return cls(needs.decode().split(), image)
 
 
 class Processor(NamedTuple):

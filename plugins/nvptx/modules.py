@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 
 from offload.core.errors import OffloadError, logger
-from offload.native import Word, address_of, callback, compiled, helper, local
+from offload.native import Word, address_of, cache, callback, compiled, helper, local
 
 from . import driver
 from .contexts import make_in
@@ -22,11 +22,21 @@ from .kernels.axes import THREADS
 from .kernels.emitter import Kernel, to_ptx
 
 UNLOADABLE = -1
+_FIRST_KERNELS = [ROWS_KERNEL, FILL_KERNEL, *SINGLE_BLOCK_KERNELS.values()]
+
+
+def _cached_ptx(kernels: Sequence[Kernel]) -> bytes:
+    """No two kernels have the same name."""
+    names = " ".join(kernel.name for kernel in kernels)
+    return cache.read_or_make(_cached_ptx, lambda: to_ptx(kernels).encode(), names)
+
+
+cache.PREPARATIONS.append(lambda: _cached_ptx(_FIRST_KERNELS))
 
 
 def _load(gpu: Gpu, kernels: Sequence[Kernel]) -> list[int] | None:
     """Their handles in the GPU's context, or None: there is always a slower way without them."""
-    image = ctypes.create_string_buffer(to_ptx(kernels).encode())
+    image = ctypes.create_string_buffer(_cached_ptx(kernels))
     names = [ctypes.create_string_buffer(kernel.name.encode()) for kernel in kernels]
     try:
         module = make_in(gpu.context, driver.cuModuleLoadData, ctypes.addressof(image))
@@ -43,9 +53,7 @@ def load_rows_kernels(gpu: Gpu) -> None:
         table = (Word * OPTIONAL_KERNEL_COUNT)()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # native threads outlive the modules
         gpu.optional_kernels = table[0]
-    if not gpu.rows_kernel and (
-        handles := _load(gpu, [ROWS_KERNEL, FILL_KERNEL, *SINGLE_BLOCK_KERNELS.values()])
-    ):
+    if not gpu.rows_kernel and (handles := _load(gpu, _FIRST_KERNELS)):
         rows_kernel, gpu.fill_kernel, *single_block = handles
         for unit, handle in zip(SINGLE_BLOCK_KERNELS, single_block, strict=True):
             gpu.single_block_kernels[unit] = handle

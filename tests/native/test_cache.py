@@ -92,8 +92,19 @@ _COMPILE = """
 def test_compile_fills_the_cache_and_starts_no_device(run_python, tmp_path):
     output = run_python(_COMPILE, NUMBA_CACHE_DIR=str(tmp_path))
     assert f"1 of 2\n    2 of 2\nFilled {tmp_path}/offload\n" in output
-    assert len(_files_in(tmp_path)) == 2
+    assert len(_files_in(tmp_path)) == 3  # with the PTX of the first kernels
     assert run_python(_FILL_THE_CACHE, NUMBA_CACHE_DIR=str(tmp_path)) == _CACHED
+
+
+def test_ptx_is_generated_once_for_each_group_of_kernels(run_python, tmp_path):
+    script = """
+        from offload_plugins.nvptx import kernels, modules
+        {}
+        for kernel in (kernels.FILL_KERNEL, kernels.SINGLE_BLOCK_KERNELS[4]):
+            print(f".entry {{kernel.name}}(".encode() in modules._cached_ptx([kernel]))
+    """
+    for change in ("", "del modules.to_ptx"):
+        assert run_python(script.format(change), NUMBA_CACHE_DIR=str(tmp_path)) == "True\nTrue"
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from offload.device.device_table import entry_of
 from offload.fortran import Descriptor, assign
 from offload.inflight import reaper
 from offload.native import Word
-from offload_plugins.nvptx import driver, modules, routes
+from offload_plugins.nvptx import driver, routes
 from offload_plugins.nvptx.tuning import TUNING
 
 CUDA_ERROR_UNKNOWN = 999
@@ -267,15 +267,9 @@ def gpu_as_new():
             entry.is_open[0] = True
 
 
-@pytest.fixture
-def quick_loading(monkeypatch):
-    to_ptx = functools.cache(modules.to_ptx)
-    monkeypatch.setattr(modules, "to_ptx", lambda kernels: to_ptx(tuple(kernels)))
-
-
 @pytest.mark.skipif(FAKE is None, reason="it would leave much real memory pinned")
 @pytest.mark.parametrize(("job", "places"), [(transpose, _DOWN), (pages, _WITHIN)])
-def test_each_call_of_the_first_copy_fails_in_turn(job, places, tiny_thresholds, quick_loading):
+def test_each_call_of_the_first_copy_fails_in_turn(job, places, tiny_thresholds):
     arrays, failed = Arrays(*places), []
     with Driver() as calls, overridden(TUNING, preferred_route=routes.AUTO):
         while not failed or failed[-1]:
@@ -287,7 +281,7 @@ def test_each_call_of_the_first_copy_fails_in_turn(job, places, tiny_thresholds,
 @pytest.mark.parametrize(
     "symbol", ["cuModuleLoadData", "cuMemHostAlloc", "cuStreamCreateWithPriority", "cuEventCreate"]
 )
-def test_slower_routes_serve_without_kernels_or_staging(symbol, tiny_thresholds, quick_loading):
+def test_slower_routes_serve_without_kernels_or_staging(symbol, tiny_thresholds):
     offload.to_device(np.zeros(1), device=GPU)
     refusal = intercepted(symbol, lambda *_: driver.CUDA_ERROR_OUT_OF_MEMORY)
     with gpu_as_new(), overridden(TUNING, preferred_route=routes.AUTO), refusal as calls:

@@ -29,6 +29,12 @@ def ptx_of(name):
     return to_ptx([KERNELS[name]])
 
 
+def test_no_two_kernels_share_the_name_by_which_they_are_cached():
+    alike = *converting("float32", "bfloat16"), *converting("complex128", "float16")
+    kernels = {*BYTEWISE, *CONVERTING, *alike}
+    assert len({kernel.name for kernel in kernels}) == len(kernels)
+
+
 def find_ptxas():
     """That of NVIDIA's wheel, which the `test` extra installs; or else of a toolkit."""
     nvidia = importlib.util.find_spec("nvidia")
