@@ -161,6 +161,12 @@ def _stream_lines(dst: int, src: int, width: int, near: int, far: int) -> None:
     move_bytes(dst + end, src + end, width - end)
 
 
+@inline
+def _stalls_memcpy(dst: int, src: int) -> bool:
+    """On AMD's Zen 3, glibc's takes twenty times as long if dst lies a few bytes further into its page."""
+    return 0 < (dst - src) % 4096 < _LINE
+
+
 @helper
 def _copy_long_rows(dst: int, src: int, plane: Plane) -> None:
     width, inner, outer = plane.width, plane.inner, plane.outer
@@ -176,7 +182,7 @@ def _copy_long_rows(dst: int, src: int, plane: Plane) -> None:
                 prefetch_to_write(to + inner.dst_stride)  # the next row's ends, which are not streamed
                 prefetch_to_write(to + inner.dst_stride + width - 1)
                 _stream_lines(to, start, width, src_ahead, far_ahead)
-            elif width < HOST_TUNING.libc_width:
+            elif width < HOST_TUNING.libc_width or _stalls_memcpy(to, start):
                 _copy_lines(to, start, width, dst_ahead, src_ahead)
             else:
                 move_bytes(to, start, width)
