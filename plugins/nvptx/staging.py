@@ -150,7 +150,7 @@ def _take_turn(copy: _StagedCopy) -> int:
         if not (_free_slot(copy, slot) and _start_slot(copy, slot)):
             return FAILED
         if not copy.is_upload:
-            if TUNING.x_rouse and not started:
+            if not started:  # the threads wake while the first slot is on its way
                 rouse(slot.legs.nbytes // HOST_TUNING.work_per_thread)
             _fault_in_ahead(copy, slot)
         ring.next_slot, started = (ring.next_slot + 1) % RING_SLOTS, started + 1

@@ -47,7 +47,6 @@ class _Tuning(Struct):
     smallest_chunk: int = 1 * MiB  # less leaves too few threads reading memory that is not cached
     # A download's destination is seldom cached. Writing it without reading it first is then twice as quick.
     streamed_download: int = 256 * KiB
-    x_rouse: int = 1
     strand_bytes: int = 8 * KiB  # at 32 KiB the engine loses a quarter, and at 4 KiB the threads do
     cached_share: int = 384 * KiB  # with more of each slot, a thread's part of the ring overflows its cache
     bus_unit: int = 4  # narrower accesses get half of the bus's speed
