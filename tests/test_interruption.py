@@ -76,6 +76,7 @@ _STORM = """
 """
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="a signal can make its `with` keep a lock")
 @pytest.mark.parametrize("step", ["mapping", "queues", "arrays", "batches", "compiled"])
 @pytest.mark.parametrize("place", ["host-device", "gpu"])
 def test_a_storm_of_signals(run_python, place, step):

@@ -11,7 +11,7 @@ from ..conversion.formats import CASTINGS, FORMATS, Format, casting_needed
 from ..conversion.table import conversion_for
 from ..hostcopy.converting import load_converter
 from ..native import Object, Struct, helper, static
-from ..native.cpython import Py_DecRef, PyDict_GetItem, PyErr_Clear, PyLong_AsLong, PyTuple_Pack
+from ..native.cpython import Py_DecRef, PyDict_GetItemWithError, PyErr_Clear, PyLong_AsLong, PyTuple_Pack
 from .dtypes import ForeignType, ItemType, field_runs, is_same_type, refuse_objects
 
 EXACT, UNSAFE = sys.intern("exact"), "unsafe"
@@ -130,9 +130,8 @@ def known_conversion(dst: Object, src: Object, casting: Object) -> int:
     if dst == src and casting == _OBJECTS.exact:
         return 0
     key = PyTuple_Pack(3, dst, src, casting)
-    if not key:
-        PyErr_Clear()
-        return UNKNOWN
-    found = PyDict_GetItem(_OBJECTS.known, key)
+    found = key and PyDict_GetItemWithError(_OBJECTS.known, key)
     Py_DecRef(key)
+    if not found:
+        PyErr_Clear()  # a bad `casting` may have no hash
     return PyLong_AsLong(found) if found else UNKNOWN

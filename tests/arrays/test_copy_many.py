@@ -14,6 +14,7 @@ from machine import DEVICES, GPU, intercepted, overridden
 from modes import blocking, in_every_mode, index_in, queued
 
 import offload
+from offload.native.cpython import TEMPORARY_REFERENCES
 from offload_plugins.nvptx import routes
 from offload_plugins.nvptx.tuning import TUNING
 
@@ -166,8 +167,9 @@ def test_a_bad_pair_is_named_and_nothing_is_written():
             offload.copy_many(dsts, srcs)
     with pytest.raises(ValueError, match="2 destinations, but 1 sources"):
         offload.copy_many(dst[:2], src[:1])
-    with pytest.raises(ValueError, match="temporary"):
-        offload.copy_many([dst[:2], dst[[2, 3]]], [src[:2], src[:2]])
+    if TEMPORARY_REFERENCES:
+        with pytest.raises(ValueError, match="temporary"):
+            offload.copy_many([dst[:2], dst[[2, 3]]], [src[:2], src[:2]])
     assert not dst.any()
 
 

@@ -18,6 +18,7 @@ import offload
 from offload.arrays import datasets
 from offload.hostcopy import faults
 from offload.hostcopy.tuning import HOST_TUNING
+from offload.native.cpython import TEMPORARY_REFERENCES
 from offload.transfer.blocks import Span
 
 VOLUME = np.random.default_rng(0).integers(-999, 999, (13, 20, 30)).astype(">i2")
@@ -131,8 +132,9 @@ def test_bad_arguments_leave_a_dataset_and_an_array_alone(stored):
             offload.copy(dst, src)
     with pytest.raises(TypeError, match="whole dataset"):
         offload.copy_many([array], [stored])
-    with pytest.raises(ValueError, match="temporary"):
-        offload.copy(array[[0]], stored)
+    if TEMPORARY_REFERENCES:
+        with pytest.raises(ValueError, match="temporary"):
+            offload.copy(array[[0]], stored)
     assert not array.any() and (stored[...] == VOLUME).all()
 
 

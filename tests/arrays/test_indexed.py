@@ -20,6 +20,7 @@ from modes import (
 
 import offload
 from offload.inflight import detached
+from offload.native.cpython import TEMPORARY_REFERENCES
 from offload_plugins.nvptx import routes
 from offload_plugins.nvptx.tuning import TUNING
 
@@ -392,6 +393,7 @@ def test_many_layers_go_in_one_launch(index_place):
     assert len(launches) == 1
 
 
+@pytest.mark.skipif(not TEMPORARY_REFERENCES, reason="a temporary cannot be told from a variable")
 def test_a_temporary_layer_is_refused():
     pool, src = np.zeros((4, 2)), np.ones((2, 2))
     with pytest.raises(ValueError, match="temporary"):

@@ -55,7 +55,8 @@ def test_workers_do_not_inherit_the_one_core_that_openmp_binds_to(run_python):
         offload.Queue(-1).copy(ones[: 1 << 21], ones[1 << 21 :]).wait()
         threads = pathlib.Path("/proc/self/task").iterdir()
         names = {int(each.name): (each / "comm").read_text().strip() for each in threads}
-        ours = {(name, os.sched_getaffinity(n) == allowed) for n, name in names.items() if "offload" in name}
+        native = {n: name for n, name in names.items() if name in ("offload copy", "offload queue")}
+        ours = {(name, os.sched_getaffinity(n) == allowed) for n, name in native.items()}
         print(len(os.sched_getaffinity(0)), sorted(ours))
     """
     assert run_python(script, OMP_PROC_BIND="true") == "1 [('offload copy', True), ('offload queue', True)]"
