@@ -30,9 +30,7 @@ from ..native import (
     static,
 )
 from ..native.waiting import (
-    is_on_callers_core,
     mark_core,
-    note_callers_core,
     now_ns,
     take_within,
     try_to_take,
@@ -74,6 +72,7 @@ class _Workers(Struct):
     ready: LinkedList
     polled: LinkedList
     next_poll: int
+    callers_core: int  # of the latest Task
 
 
 _WORKERS = static(_Workers)
@@ -170,7 +169,7 @@ def _work(unused: int) -> int:
             continue
         is_polling = _WORKERS.polled.length != 0
         libc.pthread_mutex_unlock(_WORKERS.mutex)
-        if expects_more and not (is_polling or is_on_callers_core()):
+        if expects_more and not (is_polling or libc.sched_getcpu() == _WORKERS.callers_core):
             expects_more = try_to_take(_WORKERS.wake_up, _NAP_NS)
         else:
             expects_more = take_within(_WORKERS.wake_up, _POLL_NS if is_polling else _NAP_NS)
@@ -184,8 +183,8 @@ def _work(unused: int) -> int:
 @compiled
 def hand_over(backlog: Backlog, task: Task, start_first: int) -> bool:
     """Leave a Task to the workers. False means that there are none, and the system has no thread to spare."""
-    note_callers_core()
     libc.pthread_mutex_lock(_WORKERS.mutex)
+    _WORKERS.callers_core = libc.sched_getcpu()
     _WORKERS.work, _WORKERS.start_first = address_of(_work), start_first
     has_workers = _WORKERS.count != 0 or _add_worker()
     if has_workers:

@@ -34,9 +34,7 @@ from ..native.waiting import (
     Spin,
     back_off,
     count_marks,
-    is_on_callers_core,
     mark_core,
-    note_callers_core,
     now_ns,
     sleep_until_taken,
     spin_once,
@@ -68,6 +66,7 @@ class _Pool(Struct):
     function: int
     job: int
     threads: int
+    callers_core: int  # of the latest job
     generation: Atomic
     is_open: Atomic
     padding: Annotated[list[int], 16]
@@ -147,7 +146,7 @@ def _work(number: int) -> int:
                 atomic_add(POOL.readers, -1)
                 unmark_core(core)
                 start_spin(spin)
-        elif not spin_once(spin) or is_on_callers_core():
+        elif not spin_once(spin) or libc.sched_getcpu() == POOL.callers_core:
             _sleep(POOL.states[number], generation)
             start_spin(spin)
 
@@ -168,7 +167,7 @@ def rouse(wanted: int) -> None:
     threads = min(wanted, POOL.size)
     is_needed = threads > 1 and atomic_load(POOL.states[threads - 1].is_asleep) != 0
     if is_needed and not atomic_exchange(POOL.is_taken, 1):
-        note_callers_core()
+        POOL.callers_core = libc.sched_getcpu()
         POOL.threads = threads
         atomic_add(POOL.generation, 1)
         _wake_children(0)
@@ -184,7 +183,7 @@ def share_out(function: int, job: int, pieces: int, threads: int) -> None:
             call(function, job, piece)
         return
 
-    note_callers_core()
+    POOL.callers_core = libc.sched_getcpu()
     core = mark_core()
     own_marks = count_marks()  # a queue's worker has marked its core once already
     want_all_cores(threads >= POOL.cores)

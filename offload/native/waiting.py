@@ -29,8 +29,7 @@ class _Core(Struct):
 
 class _Cores(Struct):
     are_all_wanted: Atomic  # by the threads that share out a copy
-    callers_core: Atomic  # where work was last handed to our threads, plus one
-    padding: Annotated[list[int], 14]
+    padding: Annotated[list[int], 15]
     by_number: Annotated[list[_Core], _CORES]
 
 
@@ -64,16 +63,6 @@ def unmark_core(core: int) -> None:
 def count_marks() -> int:
     """Those on the core that this thread is running on."""
     return atomic_load(_MARKED.by_number[libc.sched_getcpu() % _CORES].marks)
-
-
-@helper
-def note_callers_core() -> None:
-    atomic_store(_MARKED.callers_core, libc.sched_getcpu() + 1)
-
-
-@helper
-def is_on_callers_core() -> bool:
-    return atomic_load(_MARKED.callers_core) == libc.sched_getcpu() + 1
 
 
 @helper

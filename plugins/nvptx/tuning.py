@@ -10,7 +10,7 @@ class _Tuning(Struct):
     # Across the bus, the driver starts a small copy 4 us sooner than a kernel, but pays for each row.
     small_bytes: int = 32 * KiB
     small_flat_bytes: int = 128 * KiB
-    few_rows: int = 128
+    few_rows: int = 1024
     few_pageable_rows: int = 16  # each takes 0.35 us at most pitches
 
     # Pinned memory with narrow rows: a kernel pays 1.5-2 ns a row, which enough threads beat.
