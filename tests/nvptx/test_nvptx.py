@@ -112,7 +112,7 @@ def test_a_refused_pair_of_gpus_goes_through_the_host(caplog):
         ("gpu", "pinned", np.s_[:], "driver"),
         ("gpu", "pinned", np.s_[:512], "driver"),
         ("gpu", "pinned", np.s_[:16], "driver"),
-        ("gpu", "pinned", np.s_[:64:4], "kernel"),
+        ("gpu", "pinned", np.s_[:32:4], "kernel"),
         ("pinned", "gpu", np.s_[:512], "driver"),
         ("pinned", "gpu", np.s_[::2], "staged"),
         ("gpu", "managed", np.s_[::2], "kernel"),
